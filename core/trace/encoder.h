@@ -1,0 +1,34 @@
+// Turns trace lines into JSON Lines text.
+#pragma once
+
+#include <string>
+
+#include "nccl_profiler/trace.h"
+
+namespace nccl_profiler {
+
+// Each call appends one whole line to `out`.
+//
+// Readers skip quickly over `op` and `pending` lines that begin as this encoder's do:
+// type, src, order, seq (if known), comm, comm_n (if not 0). Any other order is valid but slower to read.
+class Encoder {
+ public:
+  explicit Encoder(std::string src) : src_(std::move(src)) {}
+
+  void append(std::string& out, const HeaderLine& line) const;
+  void append(std::string& out, const CommLine& line) const;
+  void append(std::string& out, const CommEndLine& line) const;
+  void append(std::string& out, const OpLine& line) const;
+  void append(std::string& out, const NetLine& line) const;
+  void append(std::string& out, const ClockLine& line) const;
+  void append(std::string& out, const HeartbeatLine& line) const;
+  void append(std::string& out, const LostLine& line) const;
+  void append(std::string& out, const NoteLine& line) const;
+
+  const std::string& src() const { return src_; }
+
+ private:
+  std::string src_;
+};
+
+}  // namespace nccl_profiler

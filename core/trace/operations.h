@@ -1,0 +1,36 @@
+// What NCCL's operations, types and states are called in a trace, and the sizes that follow from them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "nccl_profiler/trace.h"
+
+namespace nccl_profiler {
+
+// The values of `untimed`.
+namespace untimed {
+inline constexpr std::string_view kLevelCalls = "level_calls";
+inline constexpr std::string_view kOldNccl = "old_nccl";
+inline constexpr std::string_view kNoKernelEvents = "no_kernel_events";
+inline constexpr std::string_view kSelfSend = "self_send";
+inline constexpr std::string_view kAfterSelfSend = "after_self_send";
+inline constexpr std::string_view kAfterGraphReplay = "after_graph_replay";
+inline constexpr std::string_view kAfterBroadcast = "after_broadcast";
+inline constexpr std::string_view kLapped = "lapped";
+inline constexpr std::string_view kBadStamps = "bad_stamps";
+inline constexpr std::string_view kMissingStamps = "missing_stamps";
+inline constexpr std::string_view kUnfinished = "unfinished";
+}  // namespace untimed
+
+std::string_view state_name(State state);
+std::optional<State> parse_state(std::string_view name);
+
+// Bytes per element of a `dtype`; kAbsent for a type that this release does not know.
+int64_t dtype_bytes(std::string_view dtype);
+
+// The size as nccl-tests defines it; kAbsent where the type or a needed `comm_size` is unknown.
+int64_t operation_bytes(std::string_view op, int64_t count, std::string_view dtype, int64_t comm_size);
+
+}  // namespace nccl_profiler

@@ -1,0 +1,37 @@
+// Reads one trace file, line by line: plain, gzip or zstd, whole or cut off.
+#pragma once
+
+#include <filesystem>
+#include <stdexcept>
+
+#include "nccl_profiler/trace.h"
+
+namespace nccl_profiler {
+
+// Input that cannot be used. The message names the file, the cause and the cure.
+struct InputError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Override what you need. `src` names the line's writer; all text is valid only during the call.
+class TraceVisitor {
+ public:
+  virtual ~TraceVisitor() = default;
+
+  virtual void on_header(std::string_view /*src*/, const HeaderLine&) {}
+  virtual void on_comm(std::string_view /*src*/, const CommLine&) {}
+  virtual void on_comm_end(std::string_view /*src*/, const CommEndLine&) {}
+  virtual void on_op(std::string_view /*src*/, const OpLine&) {}
+  virtual void on_net(std::string_view /*src*/, const NetLine&) {}
+  virtual void on_clock(std::string_view /*src*/, const ClockLine&) {}
+  virtual void on_heartbeat(std::string_view /*src*/, const HeartbeatLine&) {}
+  virtual void on_lost(std::string_view /*src*/, const LostLine&) {}
+  virtual void on_note(std::string_view /*src*/, const NoteLine&) {}
+  // The line is skipped and reading goes on. Lines count from 1.
+  virtual void on_damage(int64_t /*line*/, std::string_view /*cause*/) {}
+};
+
+// Throws InputError if the file cannot be opened, has a newer format version or holds a line over 1 MiB.
+void read_trace(const std::filesystem::path& file, TraceVisitor& visitor);
+
+}  // namespace nccl_profiler

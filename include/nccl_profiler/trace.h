@@ -1,0 +1,140 @@
+// The lines of a trace file. Members are named after their JSON keys; docs/trace-format.md explains each.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace nccl_profiler {
+
+inline constexpr int kFormatVersion = 1;
+
+// A number that is not known. It is left out of the file, as are empty strings and false flags.
+inline constexpr int64_t kAbsent = -1;
+
+enum class State : uint8_t { kEnqueued, kStarted, kDone, kAborted, kUnknown };
+
+struct HeaderLine {
+  int64_t format = kFormatVersion;
+  int64_t part = 0;
+  int64_t time_ns = kAbsent;
+  int64_t mono_ns = kAbsent;
+  int64_t rank = kAbsent;
+  int64_t world_size = kAbsent;
+  int64_t local_rank = kAbsent;
+  int64_t pid = kAbsent;
+  int64_t device = kAbsent;
+  int64_t abi = kAbsent;
+  std::string launcher, rendezvous, job, host, node;
+  std::string gpu_uuid, gpu_pci, gpu_name;
+  std::string nccl_version, profiler_version, level;
+  std::map<std::string, std::string> settings;
+};
+
+// A communicator as one rank knows it.
+struct CommKey {
+  uint64_t comm = 0;
+  int64_t comm_n = 0;  // how often this rank has seen the id before
+
+  bool operator==(const CommKey&) const = default;
+};
+
+struct CommLine {
+  CommKey key;
+  int64_t comm_rank = kAbsent;
+  int64_t comm_size = kAbsent;
+  int64_t nodes = kAbsent;
+  int64_t time_ns = kAbsent;
+  uint64_t context = 0;
+  std::string name;
+};
+
+struct CommEndLine {
+  CommKey key;
+  int64_t time_ns = kAbsent;
+};
+
+// An `op`, `pending` or `capture` line. Its text is borrowed for the length of one call.
+struct OpLine {
+  enum class Type : uint8_t { kOp, kPending, kCapture };
+
+  Type type = Type::kOp;
+  State state = State::kDone;
+  bool connecting = false;
+  bool partial = false;
+  bool repaired = false;
+  CommKey key;
+  int64_t order = kAbsent;
+  int64_t seq = kAbsent;
+  int64_t comm_rank = kAbsent;
+  int64_t comm_size = kAbsent;
+  int64_t count = kAbsent;
+  int64_t bytes = kAbsent;
+  int64_t peer = kAbsent;
+  int64_t root = kAbsent;
+  int64_t channels = kAbsent;
+  int64_t stream = kAbsent;
+  int64_t kernel = kAbsent;
+  int64_t graph = kAbsent;
+  int64_t call_ns = kAbsent;
+  int64_t start_ns = kAbsent;
+  int64_t dur_ns = kAbsent;
+  int64_t seen_start_ns = kAbsent;
+  int64_t seen_end_ns = kAbsent;
+  int64_t raw_start = kAbsent;
+  int64_t raw_end = kAbsent;
+  uint64_t tag = 0;
+  std::string_view op, dtype, algo, proto, variant, untimed;
+};
+
+// One operation's network transfer to or from one peer on one channel.
+struct NetLine {
+  CommKey key;
+  uint64_t context = 0;  // in place of `key` where the operation is another process's
+  int64_t order = kAbsent;
+  int64_t peer = kAbsent;
+  int64_t channel = kAbsent;
+  bool send = false;
+  int64_t bytes = 0;
+  int64_t steps = 0;
+  int64_t open_steps = 0;
+  int64_t gpu_wait_ns = 0;
+  int64_t peer_wait_ns = 0;
+  int64_t wire_ns = 0;
+  int64_t time_ns = kAbsent;
+  std::string_view waiting;  // only while the transfer is stuck
+};
+
+struct ClockLine {
+  int64_t time_ns = kAbsent;
+  int64_t gpu_ns = kAbsent;
+  int64_t mono_ns = kAbsent;
+  int64_t unix_ns = kAbsent;
+  int64_t drift_ppb = 0;
+  int64_t error_ns = kAbsent;
+};
+
+// A `heartbeat` line, or the `end` line.
+struct HeartbeatLine {
+  bool end = false;
+  int64_t time_ns = kAbsent;
+  int64_t unix_ns = kAbsent;
+  int64_t calls = kAbsent;
+};
+
+struct LostLine {
+  int64_t first_order = kAbsent;
+  int64_t last_order = kAbsent;
+  int64_t ops = 0;
+  int64_t records = 0;
+  int64_t time_ns = kAbsent;
+  std::string reason;
+};
+
+struct NoteLine {
+  int64_t time_ns = kAbsent;
+  std::string code, message;
+};
+
+}  // namespace nccl_profiler

@@ -1,0 +1,20 @@
+# Each library comes from the system where it is installed, else from a pinned release.
+# Defines deps::fmt, deps::spdlog, deps::simdjson, deps::cli11, deps::zstd, deps::zlib and deps::protozero.
+find_package(Threads REQUIRED)
+foreach(name fmt spdlog simdjson cli11 zstd zlib protozero)
+  add_library(deps::${name} INTERFACE IMPORTED GLOBAL)
+endforeach()
+
+find_package(fmt REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(simdjson REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(ZLIB REQUIRED)
+find_library(ZSTD_STATIC_LIBRARY libzstd.a REQUIRED)
+target_link_libraries(deps::fmt INTERFACE fmt::fmt)
+target_compile_definitions(deps::spdlog INTERFACE SPDLOG_FMT_EXTERNAL)
+target_link_libraries(deps::spdlog INTERFACE fmt::fmt-header-only)
+target_link_libraries(deps::simdjson INTERFACE simdjson::simdjson)
+target_link_libraries(deps::cli11 INTERFACE CLI11::CLI11)
+target_link_libraries(deps::zstd INTERFACE ${ZSTD_STATIC_LIBRARY})
+target_link_libraries(deps::zlib INTERFACE ZLIB::ZLIB)

@@ -1,0 +1,5 @@
+foreach(folder support unit cpu_gpu example integration bench fuzz)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

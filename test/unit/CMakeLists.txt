@@ -1,0 +1,23 @@
+find_package(Catch2 REQUIRED)
+if(Catch2_VERSION VERSION_LESS 3)
+  add_library(catch_main STATIC catch_main.cpp)
+  target_compile_options(catch_main PRIVATE -O0)
+  target_link_libraries(catch_main PUBLIC Catch2::Catch2)
+else()
+  add_library(catch_main INTERFACE)
+  target_link_libraries(catch_main INTERFACE Catch2::Catch2WithMain)
+endif()
+
+# Builds every file of the calling folder into `build/unit-NAME`.
+function(add_unit_tests name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(unit-${name} ${sources})
+  target_compile_options(unit-${name} PRIVATE -O0)
+  target_link_libraries(unit-${name} PRIVATE catch_main ${ARGN})
+endfunction()
+
+file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(suite ${suites})
+  get_filename_component(folder ${suite} DIRECTORY)
+  add_subdirectory(${folder})
+endforeach()
