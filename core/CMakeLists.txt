@@ -3,4 +3,18 @@ add_library(trace_encoder STATIC trace/encoder.cpp trace/json_text.cpp trace/ope
 
 file(GLOB reader_sources CONFIGURE_DEPENDS trace/read/*.cpp)
 add_library(trace_reader STATIC ${reader_sources})
-target_link_libraries(trace_reader PRIVATE deps::simdjson deps::zstd deps::zlib)
+target_link_libraries(trace_reader PRIVATE trace_encoder deps::simdjson deps::zstd deps::zlib)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS text/*.cpp job/*.cpp analysis/*.cpp report/*.cpp export/*.cpp)
+add_library(nccl_profiler_core STATIC ${core_sources})
+target_link_libraries(nccl_profiler_core
+  PUBLIC trace_reader trace_encoder deps::fmt Threads::Threads
+  PRIVATE deps::simdjson deps::zlib deps::protozero)
+include(report/assets.cmake OPTIONAL)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(nccl-profiler ${cli_sources})
+target_link_libraries(nccl-profiler PRIVATE nccl_profiler_core deps::cli11)
+# Parsing arguments takes no time, and optimising CLI11 takes half a minute.
+set_source_files_properties(cli/main.cpp PROPERTIES
+  COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS NCCL_PROFILER_VERSION="${PROJECT_VERSION}")

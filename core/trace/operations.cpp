@@ -9,9 +9,9 @@ namespace {
 constexpr std::array<std::string_view, 5> kStateNames = {"enqueued", "started", "done", "aborted", "unknown"};
 
 constexpr std::pair<std::string_view, int64_t> kDtypeBytes[] = {
-    {"float32", 4}, {"bfloat16", 2}, {"float16", 2}, {"int8", 1},    {"uint8", 1},       {"int32", 4},
-    {"uint32", 4},  {"int64", 8},    {"uint64", 8},  {"float64", 8}, {"float8_e4m3", 1}, {"float8_e5m2", 1},
-    {"int16", 2},   {"bool", 1}};
+    {"float32", 4},     {"bfloat16", 2},    {"float16", 2}, {"int8", 1},   {"uint8", 1},
+    {"int32", 4},       {"uint32", 4},      {"int64", 8},   {"uint64", 8}, {"float64", 8},
+    {"float8_e4m3", 1}, {"float8_e5m2", 1}, {"int16", 2},   {"bool", 1}};
 
 bool count_is_per_rank(std::string_view op) {
   return op == "AllGather" || op == "ReduceScatter" || op == "AlltoAll" || op == "Gather" || op == "Scatter";

@@ -1,0 +1,21 @@
+// Results go to stdout; warnings and progress go to stderr.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/job/replay.h"
+
+namespace nccl_profiler {
+
+// Throws InputError if stdout cannot be written.
+void print(std::string_view text);
+
+// One line each. The text may be users'.
+void inform(std::string_view text);
+void warn(std::string_view text);
+
+// Shows "`what` 42%" once the work has taken half a second, where stderr is a terminal, and clears it at the end.
+Progress progress_meter(std::string what);
+
+}  // namespace nccl_profiler

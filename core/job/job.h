@@ -1,0 +1,138 @@
+// The model that every analysis and export shares: a job's ranks, communicators and clocks.
+// It holds no finished operations. Those stream through a Replay, or rank by rank through Rank::open.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/job/op.h"
+#include "nccl_profiler/trace.h"
+
+namespace nccl_profiler {
+
+// Operations that were called and are not in the trace. Both ends are included.
+struct Gap {
+  int64_t first_order = 0;
+  int64_t last_order = 0;
+  std::string reason;  // a `lost` line's, or "missing" for a damaged line or an absent part
+};
+
+struct Interval {
+  int64_t start_ns = 0;
+  int64_t end_ns = 0;
+};
+
+struct Step {
+  int64_t number = 0;
+  Interval time;
+};
+
+// A `net` line, credited to the rank that owns the operation.
+struct Transfer {
+  int64_t order = kAbsent;
+  int comm = -1;
+  int rank = kNoRank;
+  int peer_rank = kNoRank;     // global
+  int carrier_rank = kNoRank;  // the rank whose process sent it, if another (PXN)
+  int channel = 0;
+  bool send = false;
+  int64_t bytes = 0, steps = 0, open_steps = 0;
+  int64_t gpu_wait_ns = 0, peer_wait_ns = 0, wire_ns = 0;
+  int64_t time_ns = kAbsent;
+  std::string waiting;
+};
+
+// Times are on the job's common clock, except `last_unix_ns`.
+struct Rank {
+  int rank = kNoRank;
+  bool traced = false;  // if not, nothing else is known
+  std::string src;
+  HeaderLine header;
+  std::vector<std::string> files;
+  std::vector<int> comms;                // indices into Job::comms
+  int clock = -1;                        // index into Job::clocks
+  int64_t gpu_clock_error_ns = kAbsent;  // typical; each Op has its own
+  int64_t first_ns = kAbsent;
+  int64_t last_ns = kAbsent;       // the last sign of life
+  int64_t last_unix_ns = kAbsent;  // the same by its host's wall clock
+  bool ended = false;              // exited in an orderly way
+  int64_t calls = 0;               // made, whether in the trace or not
+  std::vector<Gap> gaps;
+  int64_t lost_ops = 0;
+  int64_t lost_records = 0;
+  std::vector<Op> unfinished;  // those with only `pending` lines; cursors deliver them too
+  std::vector<Op> captures;
+  std::vector<NoteLine> notes;
+
+  // From PyTorch's traces only.
+  std::vector<Step> steps;
+  std::vector<Interval> compute;  // sorted and disjoint
+
+  std::function<std::unique_ptr<OpCursor>()> open;
+  std::function<std::vector<Transfer>()> read_transfers;  // by `order`; unset where there are none
+
+  // The machine that one would drain.
+  const std::string& node() const { return header.node.empty() ? header.host : header.node; }
+};
+
+struct Member {
+  int rank = kNoRank;  // global; kNoRank where no trace tells
+  bool traced = false;
+  int64_t opened_ns = kAbsent;
+  int64_t closed_ns = kAbsent;  // destroyed or aborted
+};
+
+struct Comm {
+  std::string id;               // the `comm` key: "0x" and 16 hex digits
+  int repeat = 0;               // how many earlier communicators of this job have the same id
+  std::string name;             // NCCL's or PyTorch's; users' text, often empty
+  std::string label;            // for people: never empty, unique in the job; users' text
+  std::vector<Member> members;  // in communicator order
+  bool size_inferred = false;   // NCCL gave no size, so it is at least this
+
+  int size() const { return static_cast<int>(members.size()); }
+  int global_rank(int comm_rank) const {
+    return comm_rank >= 0 && comm_rank < size() ? members[comm_rank].rank : kNoRank;
+  }
+};
+
+// One host's clock against the common one, which is that of the host with the lowest rank.
+struct HostClock {
+  struct Point {
+    int64_t host_ns = 0;
+    int64_t offset_ns = 0;
+  };
+  std::string node;
+  std::vector<Point> points;   // straight lines between them
+  int64_t error_ns = kAbsent;  // kAbsent: it shares no timed operation with the others and is taken as it is
+
+  int64_t offset_at(int64_t host_ns) const;
+};
+
+enum class RankSource : uint8_t { kLauncher, kCommunicator, kHostAndGpu };
+
+struct Job {
+  std::string id;    // what --job takes: unique in the folder, and stable as the job runs
+  std::string name;  // the launcher's or the user's; often empty
+  bool from_pytorch = false;
+  RankSource rank_source = RankSource::kLauncher;
+  std::vector<Rank> ranks;  // indexed by global rank
+  std::vector<Comm> comms;  // in order of creation
+  std::vector<HostClock> clocks;
+  std::vector<Transfer> links;            // finished transfers, summed per communicator, rank, peer, channel, direction
+  std::vector<Transfer> stuck_transfers;  // those that never got a final line
+  int64_t unresolved_transfers = 0;
+  int64_t first_ns = kAbsent;
+  int64_t last_ns = kAbsent;
+  std::vector<std::string> warnings;  // about how the model was built; may hold users' text
+
+  // Whether a rank that has not exited gave a sign of life within the last seconds.
+  bool is_live() const;
+  // The global ranks of a Send or Recv; kNoRank for others.
+  int src_rank(const Op& op) const;
+  int dst_rank(const Op& op) const;
+};
+
+}  // namespace nccl_profiler
