@@ -1,0 +1,119 @@
+// Traces waiting back to the rank that caused it.
+//
+// Arriving last proves nothing: the rank may have waited in another communicator. So ranks are compared by their *own
+// time*, the time between their NCCL kernels. It holds no waiting for peers, and one GPU's timer measures it, so host
+// clocks play no part. A rank causes a delay when it needed more own time than its peers and they waited for it.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "core/job/replay.h"
+
+namespace nccl_profiler {
+
+// The two kinds of evidence see the same delays, so they are never added up.
+enum class Evidence : uint8_t { kCollectives, kPairs };
+
+struct Delay {
+  int rank = kNoRank;
+  int comm = -1;
+  Evidence evidence = Evidence::kCollectives;
+  int64_t time_ns = 0;  // when the rank arrived
+  int64_t ns = 0;       // negative where the rank was early instead
+  int64_t new_ns = 0;   // the part that no other communicator has shown already
+  // The part of `new_ns` that passed before the host made the call; kAbsent where the call's time does not tell.
+  int64_t host_ns = kAbsent;
+};
+
+class DelayTracker : public ReplaySink {
+ public:
+  static constexpr int64_t kSmallestNs = 1 << 14;
+
+  // The time between one rank's NCCL kernels, since its first.
+  struct Reading {
+    int64_t own_ns = 0;
+    int64_t host_ns = 0;    // of `own_ns`, before the next call was made
+    int64_t unseen_ns = 0;  // may hide an untimed or lost operation
+    int64_t setup_ns = 0;   // may hide NCCL connecting to peers
+  };
+
+  DelayTracker(const Job& job, std::function<void(const Delay&)> on_delay);
+
+  void on_match(const Match& match) override;
+  void on_launch(const Launch& launch) override;
+
+  const Reading& reading(int rank) const { return ranks_[rank].reading; }
+  bool compared(int rank, Evidence evidence) const { return ranks_[rank].compared[static_cast<int>(evidence)]; }
+  // Equal for ranks that make the same kinds of calls, such as the replicas of one pipeline stage.
+  uint64_t role(int rank) const { return ranks_[rank].role; }
+
+ private:
+  // The messages from one rank to another. In a pipeline the difference between their own times swings within each
+  // step, which is the bubble. Only a difference beyond all earlier ones is a delay.
+  struct Edge {
+    struct End {
+      Reading last;
+      int64_t behind_ns = 0;  // minus its record so far
+      int64_t waited_for_ns = 0;
+      int64_t blamed_ns = 0;
+      std::vector<Delay> held;  // the first records may only be the pipeline filling
+      bool drifting = false;
+    };
+    int comm = -1;
+    int sender = kNoRank;
+    std::array<End, 2> ends;  // the sender, the receiver
+  };
+
+  struct RankState {
+    Reading reading;
+    int64_t busy_until_ns = kAbsent;
+    std::array<int64_t, 2> blamed_ns{};  // by Evidence
+    uint64_t role = 0;
+    size_t next_gap = 0;
+    bool after_untimed = false;
+    bool connecting = false;
+    std::array<bool, 2> compared{};
+    std::vector<Edge> incoming;
+    // A Send can be matched after its launch was delivered.
+    struct Sent {
+      int64_t start_ns = kAbsent;
+      Reading reading;
+    };
+    std::vector<Sent> sent;
+    size_t sends = 0;
+  };
+
+  // A member, as of its communicator's last collective that ended on all ranks together.
+  struct Mark {
+    int64_t match = kAbsent;
+    Reading reading;
+    int64_t blamed_ns = 0;
+  };
+  struct CommState {
+    int64_t last_match = kAbsent;
+    std::vector<uint32_t> used;  // operations and algorithms: NCCL connects on the first use of each
+    std::vector<Mark> marks;
+  };
+  struct Arrival {
+    const Op* op = nullptr;
+    int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, blamed_ns = 0;
+  };
+
+  Reading reading_at(const Op& op, int64_t start_ns, int64_t call_ns) const;
+  void on_collective(const Match& match);
+  void compare_arrivals(int comm);
+  std::pair<int64_t, int64_t> medians(int64_t Arrival::*member);
+  void on_pair(const Op& send, const Op& recv);
+  void advance_end(Edge::End& end, const Op& op, const Reading& now, int64_t peer_own_ns, int64_t peer_host_ns);
+
+  const Job& job_;
+  std::function<void(const Delay&)> on_delay_;
+  std::vector<RankState> ranks_;
+  std::vector<CommState> comms_;
+  std::vector<Arrival> arrivals_;
+  std::vector<int64_t> scratch_;
+};
+
+}  // namespace nccl_profiler

@@ -1,0 +1,43 @@
+// Cuts a job into training steps, found from the repeating pattern of one rank's calls, or else into equal slices.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/job/job.h"
+
+namespace nccl_profiler {
+
+enum class StepSource : uint8_t { kPattern, kPyTorch, kSlices };
+
+// One step, several in a row, or a slice of time.
+struct Period {
+  int64_t first_step = 0;
+  int64_t steps = 1;
+  Interval time;
+};
+
+struct Steps {
+  StepSource source = StepSource::kSlices;
+  int rank = kNoRank;          // whose calls or marks gave them
+  int64_t calls_per_step = 0;  // of a pattern
+  int64_t count = 0;           // steps or slices
+  std::vector<Period> periods;
+};
+
+// A stretch of `length` calls that repeats back to back from `first` on. The length is 0 where there is none.
+struct Repetition {
+  size_t first = 0;
+  size_t length = 0;
+};
+
+// The one that covers the most calls, if that is at least half of them; of those, the shortest.
+Repetition find_repetition(std::span<const uint64_t> calls);
+
+// Reads one rank; needs no Replay. Neighbouring steps are joined so that there are at most `most_periods`.
+Steps find_steps(const Job& job, size_t most_periods);
+
+// The periods as `rank` went through them: by its own marks where PyTorch gave them.
+std::vector<Interval> period_times(const Steps& steps, const Rank& rank);
+
+}  // namespace nccl_profiler

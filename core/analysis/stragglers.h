@@ -1,0 +1,88 @@
+// Who holds the job up: one rank again and again, a different one each time, or none. docs/stragglers.md has the rules.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/analysis/delay_tally.h"
+
+namespace nccl_profiler {
+
+enum class Pattern : uint8_t { kNone, kConstant, kRotating };
+enum class Cause : uint8_t { kUnknown, kHost, kGpu };
+
+struct Straggler {
+  int rank = kNoRank;
+  int64_t cost_ns = 0;  // by which it held the job up
+  int64_t delays = 0;
+  int64_t mean_delay_ns = 0;
+  Interval time;               // from its first delay to its last
+  bool from_the_start = true;  // as far as the trace goes back
+  bool ongoing = true;         // still late when the trace ends; in a live job, late now
+  Cause cause = Cause::kUnknown;
+  Evidence evidence = Evidence::kCollectives;
+};
+
+// Sums over the whole job. They never fall as a live job goes on.
+struct RankTimes {
+  int64_t wait_ns = 0;
+  int64_t transfer_ns = 0;
+  int64_t came_last = 0;              // collectives and pairs, whoever's fault it was
+  std::array<int64_t, 2> delay_ns{};  // caused, noise included; by Evidence
+};
+
+struct Pauses {
+  int64_t count = 0;
+  int64_t mean_ns = 0;
+  int64_t cost_ns = 0;  // pauses at one moment count once
+  std::vector<int> ranks;
+};
+
+struct StragglerVerdict {
+  Pattern pattern = Pattern::kNone;
+  std::vector<Straggler> stragglers;  // costliest first; empty unless the pattern is constant
+  Pauses pauses;                      // of the other ranks
+  std::vector<int> uneven_ranks;      // late, but so is every rank that does the same work
+  Delay longest;                      // its rank is kNoRank if there was none
+  int compared_ranks = 0;             // 0: there is nothing to judge by
+  int64_t untimed_ops = 0;
+  int64_t timed_ops = 0;
+  Interval time;                   // from the first timed operation to the last
+  std::vector<RankTimes> ranks;    // by global rank
+  std::vector<Evidence> evidence;  // by global rank: the kind that its figures rest on
+
+  int64_t delay_ns(int rank) const { return ranks[rank].delay_ns[static_cast<int>(evidence[rank])]; }
+};
+
+class Stragglers : public ReplaySink {
+ public:
+  // `on_delay` is told of every delay that a rank caused.
+  explicit Stragglers(const Job& job, std::function<void(const Delay&)> on_delay = {});
+  Stragglers(const Stragglers&) = delete;
+  Stragglers& operator=(const Stragglers&) = delete;
+
+  void on_match(const Match& match) override;
+  void on_launch(const Launch& launch) override;
+
+  // Of what was replayed so far. It may be asked at any time, and takes milliseconds.
+  StragglerVerdict verdict() const;
+
+ private:
+  void add(const Delay& delay);
+  std::vector<Straggler> outliers(Evidence evidence) const;
+  int64_t own_time_beyond_twins(int rank) const;
+  Pauses pauses_except(const std::vector<bool>& excluded) const;
+
+  const Job& job_;
+  std::function<void(const Delay&)> on_delay_;
+  DelayTracker tracker_;
+  std::array<std::vector<DelayTally>, 2> tallies_;  // by Evidence and rank
+  std::vector<RankTimes> times_;
+  CoveredTime paused_;
+  Delay longest_;
+  Interval time_{kAbsent, kAbsent};
+  int64_t first_compared_ns_ = kAbsent;
+  int64_t timed_ops_ = 0, untimed_ops_ = 0;
+};
+
+}  // namespace nccl_profiler
