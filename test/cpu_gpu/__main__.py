@@ -1,0 +1,42 @@
+"""Runs any NCCL program on the stand-in: PYTHONPATH=test python3 -m cpu_gpu --ranks 4 -- PROGRAM..."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from cpu_gpu import launcher, releases
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python3 -m cpu_gpu", description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--launcher", choices=launcher.LAUNCHERS, default="torchrun")
+    parser.add_argument("--nccl", choices=releases.VERSIONS, help="a release in the cache (default: the one found)")
+    parser.add_argument("command", nargs="+")
+    options = parser.parse_args()
+
+    cluster = launcher.Cluster(options.ranks, options.nodes, launcher=options.launcher)
+    release = releases.cached(options.nccl) if options.nccl else releases.default()
+    if not release.installed:
+        parser.error(f"NCCL {release.version} is not installed: run scripts/setup.sh --nccl {release.version}")
+    own = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "CPUGPU_"))}
+    with tempfile.TemporaryDirectory(prefix="cpu-gpu-") as folder:
+        processes = launcher.start(options.command, cluster, release, Path(folder), env=lambda _: own)
+        try:
+            # Like a real launcher, this ends the job when one rank fails.
+            while None in (codes := [process.poll() for process in processes]) and not any(codes):
+                time.sleep(0.02)
+        finally:
+            for process in processes:
+                launcher.kill(process)
+    return 1 if any(codes) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+// The CUDA driver and NVML calls that NCCL and the plugin make.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "test/cpu_gpu/device.h"
+#include "test/cpu_gpu/host.h"
+#include "test/cpu_gpu/kernel.h"
+#include "test/cpu_gpu/stream.h"
+
+namespace cpu_gpu {
+namespace {
+
+constexpr int kSuccess = 0;
+constexpr int kNvmlNotSupported = 3;
+constexpr int kFirstBus = 0xa0;  // launcher.py's topology agrees
+
+template <typename T, typename Value>
+int give(T* out, Value value) {
+  *out = value;
+  return kSuccess;
+}
+
+int launch(Stream* stream, void** extra) {
+  resolve(stream).submit([launch = read_launch(extra, current_device)] { run_kernel(launch); });
+  return kSuccess;
+}
+
+}  // namespace
+
+int device_attribute(int which, int device) {
+  switch (which) {
+    case 10:  // warp size
+      return 32;
+    case 16:  // multiprocessors
+      return 108;
+    case 33:  // PCI bus
+      return kFirstBus + device;
+    case 75:  // compute capability 8.0: no clusters, no NVLS
+      return 8;
+    case 97:  // shared memory per block
+      return 166912;
+    default:  // among them virtual memory management and GPUDirect RDMA
+      return 0;
+  }
+}
+
+int device_of_bus_id(const char* bus_id) {
+  return static_cast<int>(strtol(strchr(bus_id, ':') + 1, nullptr, 16)) - kFirstBus;
+}
+
+void write_bus_id(char* out, int size, int device) { snprintf(out, size, "0000:%02x:00.0", kFirstBus + device); }
+
+// Eight bytes for the host and eight for the device.
+void write_uuid(char* out, int device) {
+  const uint64_t halves[] = {std::hash<std::string>{}(host_name()), static_cast<uint64_t>(device) << 56};
+  memcpy(out, halves, sizeof halves);
+}
+
+#define RETURNS(result, name) \
+  int name() { return result; }
+
+extern "C" {
+
+int cuGetErrorString(int, const char** out) { return give(out, "cpu-gpu error"); }
+int cuGetErrorName(int, const char** out) { return give(out, "CPU_GPU_ERROR"); }
+int cuDriverGetVersion(int* out) { return give(out, 13000); }
+int cuDeviceGet(int* out, int device) { return give(out, device); }
+int cuDeviceGetCount(int* out) { return give(out, kDevices); }
+int cuDeviceGetAttribute(int* out, int which, int device) { return give(out, device_attribute(which, device)); }
+int cuDeviceGetName(char* out, int size, int) {
+  snprintf(out, size, "%s", kDeviceName);
+  return kSuccess;
+}
+int cuDeviceGetUuid(char* out, int device) {
+  write_uuid(out, device);
+  return kSuccess;
+}
+int cuDeviceGetUuid_v2(char* out, int device) { return cuDeviceGetUuid(out, device); }
+int cuDeviceGetPCIBusId(char* out, int size, int device) {
+  write_bus_id(out, size, device);
+  return kSuccess;
+}
+// A context, like NVML's handle of a device, is the device's number plus one.
+int cuCtxGetCurrent(uintptr_t* out) { return give(out, current_device + 1); }
+int cuCtxSetCurrent(uintptr_t context) { return give(&current_device, context ? context - 1 : 0); }
+int cuCtxGetDevice(int* out) { return give(out, current_device); }
+int cuMemGetAllocationGranularity(size_t* out, const void*, int) { return give(out, 2 << 20); }
+int cuPointerGetAttribute(int* out, int /*always the device*/, uintptr_t) { return give(out, current_device); }
+RETURNS(kSuccess, cuInit)
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  Stream* stream;
+};
+int cuLaunchKernelEx(const LaunchConfig* config, void*, void**, void** extra) { return launch(config->stream, extra); }
+int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream* stream, void**,
+                   void** extra) {
+  return launch(stream, extra);
+}
+
+int nvmlDeviceGetCount_v2(unsigned* out) { return give(out, kDevices); }
+int nvmlDeviceGetHandleByIndex(unsigned index, uintptr_t* out) { return give(out, index + 1); }
+int nvmlDeviceGetHandleByPciBusId(const char* id, uintptr_t* out) { return give(out, device_of_bus_id(id) + 1); }
+int nvmlDeviceGetIndex(uintptr_t handle, unsigned* out) { return give(out, handle - 1); }
+int nvmlDeviceGetCudaComputeCapability(uintptr_t, int* major, int* minor) {
+  *major = 8;
+  return give(minor, 0);
+}
+int nvmlDeviceGetP2PStatus(uintptr_t, uintptr_t, int, int* out) { return give(out, /*not supported*/ 5); }
+const char* nvmlErrorString(int) { return "cpu-gpu: not supported"; }
+RETURNS(kSuccess, nvmlInit_v2)
+RETURNS(kSuccess, nvmlShutdown)
+RETURNS(kNvmlNotSupported, nvmlDeviceGetNvLinkState)
+RETURNS(kNvmlNotSupported, nvmlDeviceGetNvLinkCapability)
+RETURNS(kNvmlNotSupported, nvmlDeviceGetFieldValues)
+RETURNS(kNvmlNotSupported, nvmlDeviceGetGpuFabricInfoV)
+
+}  // extern "C"
+}  // namespace cpu_gpu

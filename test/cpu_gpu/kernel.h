@@ -1,0 +1,12 @@
+// Plays NCCL's device kernel as far as the host can see it: it stamps the profiler's counters, waits for the other
+// ranks, drives the network proxy and takes time. It moves no user data.
+#pragma once
+
+#include "test/cpu_gpu/launch.h"
+
+namespace cpu_gpu {
+
+// Returns when every channel has run its batches, or the communicator is aborted.
+void run_kernel(const Launch& launch);
+
+}  // namespace cpu_gpu

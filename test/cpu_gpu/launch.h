@@ -1,0 +1,51 @@
+// What one launch of NCCL's kernel is asked to do, read from NCCL's plan and the kernel's arguments.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "test/cpu_gpu/network.h"
+
+namespace cpu_gpu {
+
+// One collective, Send or Recv.
+struct Task {
+  std::string op;
+  uint64_t bytes;  // count times element size
+  int peer;        // or the root
+  const char* address;
+
+  bool is_p2p() const { return op == "Send" || op == "Recv"; }
+};
+
+// Work items that a channel runs together and stamps alike.
+struct Batch {
+  std::vector<bool> profiled;  // per work item
+  std::vector<size_t> tasks;   // indices into Launch::tasks
+  std::vector<NetTransfer> transfers;
+};
+
+struct Channel {
+  int id;
+  uint64_t* work_counter;  // null before 2.26
+  std::vector<Batch> batches;
+};
+
+struct Launch {
+  int device;
+  uint64_t comm_id;
+  int comm_rank;
+  int comm_size;
+  int nodes;
+  const volatile uint32_t* abort_flag;
+  volatile uint64_t* started_stamps;  // null before 2.26
+  volatile uint64_t* completed_stamps;
+  std::vector<Task> tasks;
+  std::vector<Channel> channels;
+};
+
+// `extra` is cuLaunchKernel's argument of that name.
+Launch read_launch(void** extra, int device);
+
+}  // namespace cpu_gpu

@@ -1,0 +1,305 @@
+// The CUDA runtime calls that NCCL and simple programs make, served from host memory and threads.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+
+#include "test/cpu_gpu/device.h"
+#include "test/cpu_gpu/host.h"
+#include "test/cpu_gpu/nccl_binary.h"
+#include "test/cpu_gpu/network.h"
+#include "test/cpu_gpu/stream.h"
+
+namespace cpu_gpu {
+namespace {
+
+constexpr int kSuccess = 0;
+constexpr int kOutOfMemory = 2;
+constexpr int kNotReady = 600;
+constexpr int kCudaVersion = 13000;
+constexpr size_t kMemoryBytes = size_t{80} << 30;
+
+// Never destroyed: NCCL's threads outlive static destructors.
+struct Resources {
+  std::mutex mutex;
+  std::map<void*, size_t> allocations;
+  std::vector<Stream*> streams[kDevices];
+  Stream default_streams[kDevices];
+};
+
+Resources& resources() {
+  static Resources& instance = *new Resources;
+  return instance;
+}
+
+template <typename T, typename Value>
+int give(T* out, Value value) {
+  if (out) *out = value;
+  return kSuccess;
+}
+
+// Untouched pages cost nothing, so gigabyte buffers are free.
+int allocate(void** out, size_t bytes) {
+  *out = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (*out == MAP_FAILED) return kOutOfMemory;
+  const std::lock_guard lock(resources().mutex);
+  resources().allocations[*out] = bytes + 1;
+  return kSuccess;
+}
+
+int release(void* pointer) {
+  const std::lock_guard lock(resources().mutex);
+  if (const auto allocation = resources().allocations.extract(pointer)) munmap(pointer, allocation.mapped());
+  return kSuccess;
+}
+
+// Hands whole pages back rather than touching them where they are to be zero.
+int fill(void* to, int value, size_t bytes) {
+  const std::lock_guard lock(resources().mutex);
+  const size_t pages = value == 0 && resources().allocations.contains(to) ? bytes / 4096 * 4096 : 0;
+  if (pages) madvise(to, pages, MADV_DONTNEED);
+  memset(static_cast<char*>(to) + pages, value, bytes - pages);
+  return kSuccess;
+}
+
+int submit(Stream* stream, Work work) {
+  resolve(stream).submit(std::move(work));
+  return kSuccess;
+}
+
+Event end_of(Stream& stream) { return {&stream, stream.end_position()}; }
+
+}  // namespace
+
+Stream& resolve(Stream* handle) {
+  return reinterpret_cast<uintptr_t>(handle) <= 2 ? resources().default_streams[current_device] : *handle;
+}
+
+#define SUCCEEDS(name) \
+  int name() { return kSuccess; }
+
+extern "C" {
+
+// The stand-in's own calls. A program that loads NCCL at run time calls cpuGpuAttach after that.
+void cpuGpuAttach() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    redirect_cuda_runtime();
+    take_over_socket_sends();
+  });
+}
+__attribute__((constructor)) static void attach_to_linked_nccl() {
+  if (nccl_is_loaded()) cpuGpuAttach();
+}
+int cpuGpuCompute(Stream* stream, int64_t duration_ns) {
+  return submit(stream, [=] { sleep_ns(duration_ns); });
+}
+int cpuGpuCutLink(Stream* stream, uint64_t channels) {
+  return submit(stream, [=, device = current_device] { links[device].dead_channels = channels; });
+}
+int cpuGpuSetSliceTime(Stream* stream, int64_t duration_ns) {
+  return submit(stream, [=, device = current_device] { links[device].slice_ns = duration_ns; });
+}
+
+// Devices
+int cudaGetDevice(int* out) { return give(out, current_device); }
+int cudaSetDevice(int device) { return give(&current_device, device); }
+int cudaGetDeviceCount(int* out) { return give(out, kDevices); }
+int cudaDriverGetVersion(int* out) { return give(out, kCudaVersion); }
+int cudaRuntimeGetVersion(int* out) { return give(out, kCudaVersion); }
+int cudaDeviceGetAttribute(int* out, int which, int device) { return give(out, device_attribute(which, device)); }
+int cudaDeviceGetByPCIBusId(int* out, const char* bus_id) { return give(out, device_of_bus_id(bus_id)); }
+int cudaDeviceCanAccessPeer(int* out, int, int) { return give(out, 0); }
+int cudaDeviceGetPCIBusId(char* out, int size, int device) {
+  write_bus_id(out, size, device);
+  return kSuccess;
+}
+int cudaGetDeviceProperties(char* out, int device) {
+  memset(out, 0, 700);  // the part common to the sizes of CUDA 11, 12 and 13
+  std::copy(std::begin(kDeviceName), std::end(kDeviceName), out);
+  write_uuid(out + 256, device);
+  return give(reinterpret_cast<size_t*>(out + 288), kMemoryBytes);
+}
+int cudaGetDeviceProperties_v2(char* out, int device) { return cudaGetDeviceProperties(out, device); }
+int cudaDeviceSynchronize() {
+  std::vector<Event> ends{end_of(resolve(nullptr))};
+  {
+    const std::lock_guard lock(resources().mutex);
+    for (Stream* stream : resources().streams[current_device]) ends.push_back(end_of(*stream));
+  }
+  for (const Event& end : ends) end.wait();
+  return kSuccess;
+}
+const char* cudaGetErrorString(int) { return "cpu-gpu error"; }
+SUCCEEDS(cudaGetLastError)
+SUCCEEDS(cudaDeviceReset)
+SUCCEEDS(cudaDeviceSetLimit)
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+
+// Memory
+int cudaMalloc(void** out, size_t bytes) { return allocate(out, bytes); }
+int cudaHostAlloc(void** out, size_t bytes, unsigned) { return allocate(out, bytes); }
+int cudaMallocAsync(void** out, size_t bytes, Stream*) { return allocate(out, bytes); }
+int cudaMallocFromPoolAsync(void** out, size_t bytes, void*, Stream*) { return allocate(out, bytes); }
+int cudaFree(void* pointer) { return release(pointer); }
+int cudaFreeHost(void* pointer) { return release(pointer); }
+int cudaFreeAsync(void* pointer, Stream* stream) {
+  return submit(stream, [=] { release(pointer); });
+}
+int cudaHostGetDevicePointer(void** out, void* host, unsigned) { return give(out, host); }
+int cudaMemcpy(void* to, const void* from, size_t bytes, int) {
+  memmove(to, from, bytes);
+  return kSuccess;
+}
+int cudaMemcpyAsync(void* to, const void* from, size_t bytes, int kind, Stream*) {
+  return cudaMemcpy(to, from, bytes, kind);
+}
+int cudaMemset(void* to, int value, size_t bytes) { return fill(to, value, bytes); }
+int cudaMemsetAsync(void* to, int value, size_t bytes, Stream*) { return fill(to, value, bytes); }
+int cudaMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = kMemoryBytes;
+  return kSuccess;
+}
+int cudaMemPoolCreate(void** out, const void*) { return give(out, &resources()); }
+struct PointerAttributes {
+  int type;
+  int device;
+  const void* device_pointer;
+};
+int cudaPointerGetAttributes(PointerAttributes* out, const void* pointer) {
+  constexpr int kDeviceMemory = 2;
+  return give(out, PointerAttributes{kDeviceMemory, current_device, pointer});
+}
+SUCCEEDS(cudaMemPoolSetAttribute)
+SUCCEEDS(cudaMemPoolDestroy)
+SUCCEEDS(cudaHostRegister)
+SUCCEEDS(cudaHostUnregister)
+
+// Streams and events
+int cudaStreamCreate(Stream** out) {
+  const std::lock_guard lock(resources().mutex);
+  return give(out, resources().streams[current_device].emplace_back(new Stream));
+}
+int cudaStreamCreateWithFlags(Stream** out, unsigned) { return cudaStreamCreate(out); }
+int cudaStreamGetId(Stream* stream, uintptr_t* out) { return give(out, reinterpret_cast<uintptr_t>(&resolve(stream))); }
+int cudaStreamSynchronize(Stream* stream) {
+  end_of(resolve(stream)).wait();
+  return kSuccess;
+}
+int cudaStreamQuery(Stream* stream) { return end_of(resolve(stream)).ready() ? kSuccess : kNotReady; }
+int cudaLaunchHostFunc(Stream* stream, void (*call)(void*), void* data) {
+  return submit(stream, [=] { call(data); });
+}
+int cudaEventCreate(Event** out) { return give(out, new Event); }
+int cudaEventCreateWithFlags(Event** out, unsigned) { return cudaEventCreate(out); }
+int cudaEventDestroy(Event* event) {
+  delete event;
+  return kSuccess;
+}
+int cudaEventQuery(Event* event) { return event->ready() ? kSuccess : kNotReady; }
+int cudaEventSynchronize(Event* event) {
+  event->wait();
+  return kSuccess;
+}
+int cudaEventRecord(Event* event, Stream* stream) {
+  if (Graph* capture = resolve(stream).capture()) return give(&event->graph, capture);
+  return give(event, end_of(resolve(stream)));
+}
+int cudaStreamWaitEvent(Stream* handle, Event* event, unsigned) {
+  Stream& stream = resolve(handle);
+  if (event->graph && event->graph->capturing) {
+    stream.join_capture(event->graph);
+  } else if (!stream.capture() && event->stream != &stream && !event->ready()) {
+    stream.submit([awaited = *event] { awaited.wait(); });
+  }
+  return kSuccess;
+}
+SUCCEEDS(cudaStreamDestroy)
+
+// Graphs
+int cudaStreamBeginCapture(Stream* stream, int) {
+  static std::atomic<unsigned long long> next_id{1};
+  resolve(stream).join_capture(new Graph{next_id++});
+  return kSuccess;
+}
+int cudaStreamEndCapture(Stream* stream, Graph** out) {
+  *out = resolve(stream).capture();
+  (*out)->capturing = false;
+  return kSuccess;
+}
+int cudaGraphInstantiate(Graph** out, Graph* graph, unsigned long long) { return give(out, graph); }
+int cudaGraphLaunch(Graph* graph, Stream* stream) {
+  for (const Work& node : graph->nodes) submit(stream, node);
+  return kSuccess;
+}
+int cudaGraphExecDestroy(Graph* graph) {
+  for (const Work& destructor : std::exchange(graph->destructors, {})) destructor();
+  return kSuccess;
+}
+int cudaStreamIsCapturing(Stream* stream, int* status) { return give(status, resolve(stream).capture() != nullptr); }
+int cudaStreamGetCaptureInfo_v2(Stream* stream, int* status, unsigned long long* id, Graph** graph, void** nodes,
+                                size_t* node_count) {
+  Graph* capture = resolve(stream).capture();
+  give(id, capture ? capture->id : 0);
+  give(graph, capture);
+  give(nodes, nullptr);
+  give(node_count, 0);
+  return give(status, capture != nullptr);
+}
+int cudaStreamGetCaptureInfo_v3(Stream* stream, int* status, unsigned long long* id, Graph** graph, void** nodes,
+                                void** /*edges*/, size_t* node_count) {
+  return cudaStreamGetCaptureInfo_v2(stream, status, id, graph, nodes, node_count);
+}
+// CUDA 13's name for version 3. The headers of CUDA 12 turn it into version 2.
+int cudaStreamGetCaptureInfo(Stream*, int*, unsigned long long*, Graph**, void**, void**, size_t*)
+    __attribute__((alias("cudaStreamGetCaptureInfo_v3")));
+struct HostNode {
+  void (*call)(void*);
+  void* data;
+};
+int cudaGraphAddHostNode(void**, Graph* graph, const void*, size_t, const HostNode* node) {
+  graph->nodes.emplace_back([node = *node] { node.call(node.data); });
+  return kSuccess;
+}
+int cudaUserObjectCreate(Work** out, void* data, void (*destroy)(void*), unsigned, unsigned) {
+  return give(out, new Work([=] { destroy(data); }));
+}
+int cudaGraphRetainUserObject(Graph* graph, Work* object, unsigned, unsigned) {
+  graph->destructors.push_back(*object);
+  return kSuccess;
+}
+SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaGraphAddEventRecordNode)
+SUCCEEDS(cudaGraphAddEventWaitNode)
+SUCCEEDS(cudaGraphAddDependencies)
+SUCCEEDS(cudaGraphAddDependencies_v2)
+SUCCEEDS(cudaStreamUpdateCaptureDependencies)
+SUCCEEDS(cudaStreamUpdateCaptureDependencies_v2)
+
+// Kernels. NCCL launches its own through the driver; the program's kernels and the one-rank reduction do nothing.
+int cudaFuncGetAttributes(void* out, const void*) {
+  memset(out, 0, 56);
+  return kSuccess;
+}
+int cudaGetFuncBySymbol(const void** out, const void* function) { return give(out, function); }
+SUCCEEDS(cudaFuncSetAttribute)
+SUCCEEDS(cudaLaunchKernel)
+SUCCEEDS(__cudaGetKernel)
+SUCCEEDS(__cudaLaunchKernel)
+
+// The way to the driver
+static int unsupported_driver_call() { return 801; }
+int cudaGetDriverEntryPointByVersion(const char* name, void** out, unsigned, unsigned long long, int* status) {
+  void* ours = own_function(name);
+  give(status, 0);
+  return give(out, ours ? ours : reinterpret_cast<void*>(&unsupported_driver_call));
+}
+int cudaGetDriverEntryPoint(const char* name, void** out, unsigned long long flags, int* status) {
+  static const bool has_status = symbol("cudaGetDeviceProperties_v2");  // CUDA 12; 11 passes three arguments
+  return cudaGetDriverEntryPointByVersion(name, out, 0, flags, has_status ? status : nullptr);
+}
+
+}  // extern "C"
+}  // namespace cpu_gpu
