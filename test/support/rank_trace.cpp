@@ -1,0 +1,269 @@
+#include "test/support/rank_trace.h"
+
+#include <algorithm>
+#include <fstream>
+#include <utility>
+
+#include "core/trace/operations.h"
+
+namespace nccl_profiler::sim {
+namespace {
+
+constexpr int64_t kPendingNs = 50 * kMs, kBeatNs = 900 * kMs, kBootNs = 5000 * kSecond;
+constexpr size_t kFlushBytes = 96 << 10;
+
+std::string hex(uint64_t value, int digits) {
+  std::string text;
+  while (digits-- > 0) text += "0123456789abcdef"[value >> (4 * digits) & 15];
+  return text;
+}
+
+int64_t skew_of(const Scenario& scenario, int node) {
+  if (node == 0) return 0;
+  return static_cast<int64_t>(mix(mix(scenario.seed, 2), node) % (2 * scenario.clock_skew_ns + 1)) -
+         scenario.clock_skew_ns;
+}
+
+std::string traced_ranks(const Scenario& scenario) {
+  std::string text;
+  for (int rank = 0; rank < scenario.ranks; ++rank)
+    if (!scenario.left_out.contains(rank)) text.append(text.empty() ? "" : ",").append(std::to_string(rank));
+  return text;
+}
+
+int position(const Group& group, int rank) {
+  return static_cast<int>(std::find(group.ranks.begin(), group.ranks.end(), rank) - group.ranks.begin());
+}
+
+}  // namespace
+
+RankTrace::RankTrace(const Scenario& scenario, int rank, const std::filesystem::path& folder)
+    : scenario_(scenario),
+      rank_(rank),
+      encoder_(hex(mix(mix(scenario.seed, 3), rank), 10)),
+      zero_ns_(scenario.began_unix_ns + skew_of(scenario, rank / scenario.gpus_per_node)),
+      death_ns_(scenario.kill_ns),
+      next_beat_ns_(static_cast<int64_t>(mix(scenario.seed, rank) % kBeatNs)),
+      rotated_ops_(scenario.rotated_ops - static_cast<int64_t>(mix(rank, 4) % (scenario.rotated_ops / 2 + 1))) {
+  if (!scenario.missing_files.contains(rank) && !scenario.left_out.contains(rank))
+    file_ = folder / ("rank-" + std::to_string(rank) + "-" + encoder_.src() + ".jsonl");
+  for (int comm = 0; comm < std::ssize(scenario.comms); ++comm)
+    if (position(scenario.comms[comm], rank) < std::ssize(scenario.comms[comm].ranks)) comms_.push_back(comm);
+  if (rotated_ops_ == 0) write_header(0);
+}
+
+void RankTrace::write_header(int64_t time_ns) {
+  has_header_ = true;
+  const int node = rank_ / scenario_.gpus_per_node, device = rank_ % scenario_.gpus_per_node;
+  const std::string host = "node-" + std::to_string(1000 + node).substr(1 - std::min(node / 1000, 1));
+  HeaderLine header = {.part = rotated_ops_ > 0 ? 1 : 0,
+                       .time_ns = zero_ns_ + time_ns,
+                       .mono_ns = kBootNs + time_ns,
+                       .rank = rank_,
+                       .world_size = scenario_.ranks,
+                       .local_rank = device,
+                       .pid = 4000 + device,
+                       .device = device,
+                       .abi = scenario_.nccl_version < "2.29" ? 5 : 7,
+                       .launcher = "torchrun",
+                       .rendezvous = "node-000:" + std::to_string(20000 + scenario_.seed % 40000),
+                       .job = scenario_.job,
+                       .host = host,
+                       .node = host,
+                       .gpu_uuid = "GPU-" + hex(mix(rank_, 5), 8) + "-0000-4000-8000-" + hex(mix(rank_, 6), 12),
+                       .gpu_pci = "0000:" + hex(0x18 + 0x10 * device, 2) + ":00.0",
+                       .gpu_name = "Simulated GPU",
+                       .nccl_version = scenario_.nccl_version,
+                       .profiler_version = "0.1.0",
+                       .level = scenario_.level};
+  if (scenario_.level != "kernel") header.settings["NCCL_PROFILER_LEVEL"] = scenario_.level;
+  if (!scenario_.left_out.empty()) header.settings["NCCL_PROFILER_RANKS"] = traced_ranks(scenario_);
+  encoder_.append(text_, header);
+  for (const int comm : comms_) {
+    const Group& group = scenario_.comms[comm];
+    std::set<int> nodes;
+    for (const int member : group.ranks) nodes.insert(member / scenario_.gpus_per_node);
+    encoder_.append(text_, CommLine{.key = {comm_id(scenario_, comm)},
+                                    .comm_rank = position(group, rank_),
+                                    .comm_size = std::ssize(group.ranks),
+                                    .nodes = std::ssize(nodes),
+                                    .time_ns = zero_ns_ + comm,
+                                    .context = mix(comm_id(scenario_, comm), rank_),
+                                    .name = group.name});
+  }
+  const int64_t now = zero_ns_ + time_ns;
+  if (scenario_.level != "calls")
+    encoder_.append(text_, ClockLine{now, kBootNs + time_ns + rank_ * kSecond, kBootNs + time_ns, now, 0, 2 * kUs});
+  if (rotated_ops_ > 0) encoder_.append(text_, LostLine{0, rotated_ops_ - 1, rotated_ops_, 0, now, "rotated"});
+}
+
+void RankTrace::write(const std::vector<Execution>& executions) {
+  if (file_.empty()) return;
+  std::vector<Event> events;
+  events.reserve(executions.size() * 3);
+  for (const Execution& execution : executions) {
+    const auto add = [&](int64_t time_ns, Moment moment) {
+      if (time_ns <= death_ns_ && time_ns < kNever) events.push_back({time_ns, moment, &execution});
+    };
+    const bool at_once = !execution.untimed.empty() && execution.call.fate != Fate::kConnecting;
+    const int64_t end_ns = at_once ? execution.call_ns + kMs : execution.end_ns;
+    const int64_t pending_ns = execution.call_ns + kPendingNs;
+    add(execution.call_ns, Moment::kCall);
+    if (end_ns > pending_ns) add(pending_ns, Moment::kPending);
+    if (execution.start_ns > pending_ns && end_ns > execution.start_ns + kMs) add(execution.start_ns, Moment::kPending);
+    if (scenario_.level == "network" && execution.dead_link_rank >= 0)
+      add(execution.start_ns + kSecond, Moment::kStuck);
+    add(end_ns, Moment::kEnd);
+  }
+  std::stable_sort(events.begin(), events.end(), [](const Event& a, const Event& b) { return a.time_ns < b.time_ns; });
+  for (const Event& event : events) write_event(event);
+  if (text_.size() > kFlushBytes) flush();
+}
+
+bool RankTrace::is_lost(const Execution& execution, const Event& event) {
+  if (execution.order < rotated_ops_) return true;
+  for (const auto& [rank, first, ops] : scenario_.lost) {
+    if (rank != rank_ || execution.order < first || execution.order >= first + ops) continue;
+    if (event.moment != Moment::kCall) return true;
+    if (!has_header_) write_header(event.time_ns);
+    encoder_.append(text_, LostLine{execution.order, execution.order, 1, 3, zero_ns_ + event.time_ns, "ring_full"});
+    return true;
+  }
+  return false;
+}
+
+void RankTrace::write_event(const Event& event) {
+  const Execution& execution = *event.execution;
+  beat_until(event.time_ns);
+  if (event.moment == Moment::kCall) ++calls_;
+  if (is_lost(execution, event)) return;
+  if (!has_header_) write_header(event.time_ns);
+  if (event.moment == Moment::kCall) return;
+  if (event.moment == Moment::kStuck) return write_transfers(execution, event.time_ns, true);
+
+  OpLine line = line_of(execution);
+  const bool started = execution.start_ns <= event.time_ns;
+  const bool cut_off = aborting_ && execution.transfer_ns == 0;
+  if (started) line.start_ns = zero_ns_ + execution.start_ns;
+  if (event.moment == Moment::kPending) {
+    line.type = OpLine::Type::kPending;
+    line.state = started ? State::kStarted : State::kEnqueued;
+  } else if (!execution.untimed.empty() && !line.connecting) {
+    line.state = State::kUnknown;
+    line.untimed = execution.untimed;
+    line.start_ns = kAbsent;
+  } else if (cut_off && (scenario_.ending == Ending::kAborted || !started)) {
+    line.state = State::kAborted;
+    line.untimed = untimed::kUnfinished;
+    line.seen_start_ns = std::exchange(line.start_ns, kAbsent);
+  } else {
+    line.dur_ns = execution.end_ns - execution.start_ns;
+  }
+  encoder_.append(text_, line);
+  if (scenario_.level == "network" && line.dur_ns >= 0 && !cut_off) write_transfers(execution, event.time_ns, false);
+}
+
+OpLine RankTrace::line_of(const Execution& execution) const {
+  const Call& call = execution.call;
+  OpLine line = {.connecting = call.fate == Fate::kConnecting,
+                 .key = {comm_id(scenario_, call.comm)},
+                 .order = execution.order,
+                 .comm_rank = execution.comm_rank,
+                 .comm_size = std::ssize(scenario_.comms[call.comm].ranks),
+                 .count = call.count,
+                 .bytes = execution.bytes,
+                 .root = call.root,
+                 .stream = call.stream,
+                 .call_ns = zero_ns_ + execution.call_ns,
+                 .op = call.op,
+                 .dtype = call.dtype};
+  if (line.connecting) return line;
+  line.seq = execution.seq;
+  line.kernel = execution.kernel;
+  line.peer = call.peer;
+  line.channels = kChannels;
+  if (call.peer < 0) {
+    line.algo = "RING";
+    line.proto = execution.bytes < (64 << 10) ? "LL" : "SIMPLE";
+  }
+  return line;
+}
+
+// Collectives go round a ring in communicator order.
+void RankTrace::write_transfers(const Execution& execution, int64_t time_ns, bool stuck) {
+  const Call& call = execution.call;
+  const std::vector<int>& members = scenario_.comms[call.comm].ranks;
+  const int size = static_cast<int>(members.size());
+  for (const bool send : {true, false}) {
+    if (call.peer >= 0 && send != (call.op == "Send")) continue;
+    const int peer = call.peer >= 0 ? call.peer : (execution.comm_rank + (send ? 1 : size - 1)) % size;
+    if (members[peer] / scenario_.gpus_per_node == rank_ / scenario_.gpus_per_node) continue;
+    const int sender = send ? rank_ : members[peer];
+    const double slowness = sender == scenario_.slow_link_rank ? scenario_.slow_link_factor : 1;
+    for (int channel = 0; channel < kChannels; ++channel) {
+      NetLine line = {.key = {comm_id(scenario_, call.comm)},
+                      .order = execution.order,
+                      .peer = peer,
+                      .channel = channel,
+                      .send = send,
+                      .bytes = execution.bytes / kChannels,
+                      .steps = 1 + execution.bytes / kChannels / (512 << 10),
+                      .time_ns = zero_ns_ + time_ns};
+      line.wire_ns = static_cast<int64_t>(slowness * static_cast<double>(2 * kUs + execution.bytes / 50));
+      line.peer_wait_ns = stuck ? 0 : std::max<int64_t>(execution.end_ns - execution.start_ns - line.wire_ns, 0);
+      if (stuck && channel % 2 == 1) {
+        line.bytes = sender == execution.dead_link_rank ? 0 : line.bytes / 2;
+        line.open_steps = 1;
+        line.waiting = send && sender != execution.dead_link_rank ? "gpu" : "wire";
+      }
+      encoder_.append(text_, line);
+    }
+  }
+}
+
+void RankTrace::beat_until(int64_t time_ns) {
+  for (; next_beat_ns_ <= std::min(time_ns, death_ns_); next_beat_ns_ += kBeatNs) {
+    const int64_t now = zero_ns_ + next_beat_ns_;
+    if (has_header_) encoder_.append(text_, HeartbeatLine{.time_ns = now, .unix_ns = now, .calls = calls_});
+  }
+}
+
+void RankTrace::abort(std::vector<Execution>& executions, int64_t time_ns) {
+  aborting_ = true;
+  for (Execution& execution : executions) {
+    if (execution.end_ns != kNever) continue;
+    execution.end_ns = time_ns;
+    execution.transfer_ns = 0;
+  }
+  write(executions);
+  exit(time_ns + 20 * kMs);
+}
+
+void RankTrace::exit(int64_t time_ns) {
+  if (time_ns > death_ns_) return;
+  beat_until(time_ns);
+  if (!has_header_) write_header(time_ns);
+  const int64_t now = zero_ns_ + time_ns;
+  for (const int comm : comms_) encoder_.append(text_, CommEndLine{{comm_id(scenario_, comm)}, now});
+  encoder_.append(text_, HeartbeatLine{.end = true, .time_ns = now + kMs, .unix_ns = now + kMs, .calls = calls_});
+  death_ns_ = time_ns;
+}
+
+int64_t RankTrace::close() {
+  beat_until(death_ns_);
+  flush();
+  return written_;
+}
+
+// The file is open only here, so that a job may have more ranks than a process may have files.
+void RankTrace::flush() {
+  if (!file_.empty() && !text_.empty()) {
+    std::ofstream stream(file_, written_ == 0 ? std::ios::trunc : std::ios::app);
+    if (!stream.write(text_.data(), std::ssize(text_)).flush())
+      throw std::runtime_error(file_.string() + ": cannot be written. Check the folder and the free space.");
+    written_ += std::ssize(text_);
+  }
+  text_.clear();
+}
+
+}  // namespace nccl_profiler::sim
