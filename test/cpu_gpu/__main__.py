@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -26,6 +27,7 @@ def main() -> int:
     if not release.installed:
         parser.error(f"NCCL {release.version} is not installed: run scripts/setup.sh --nccl {release.version}")
     own = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "CPUGPU_"))}
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the ranks are ended too
     with tempfile.TemporaryDirectory(prefix="cpu-gpu-") as folder:
         processes = launcher.start(options.command, cluster, release, Path(folder), env=lambda _: own)
         try:

@@ -1,5 +1,6 @@
 #include "test/cpu_gpu/host.h"
 
+#include <dlfcn.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -16,7 +17,7 @@ namespace {
 constexpr int64_t kSecond = 1'000'000'000;
 
 int true_clock(clockid_t clock, timespec* time) {
-  static auto* const real = hidden_function<int(clockid_t, timespec*)>("clock_gettime");
+  static auto* const real = reinterpret_cast<int (*)(clockid_t, timespec*)>(dlsym(RTLD_NEXT, "clock_gettime"));
   return real(clock, time);
 }
 

@@ -1,8 +1,6 @@
 // The machine that this process believes it runs on: its name, its wall clock and the stand-in's settings.
 #pragma once
 
-#include <dlfcn.h>
-
 #include <cstdint>
 #include <string>
 
@@ -17,11 +15,5 @@ std::string host_name();
 std::string job_file(const std::string& name);  // in $CPUGPU_DIR, which all ranks share
 
 [[noreturn]] void die(const std::string& why);
-
-// The C library's function that this library hides.
-template <typename Function>
-Function* hidden_function(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-}
 
 }  // namespace cpu_gpu

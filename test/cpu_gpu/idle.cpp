@@ -2,7 +2,6 @@
 
 #include <linux/futex.h>
 #include <poll.h>
-#include <sched.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -32,20 +31,16 @@ struct Spin {
 };
 thread_local Spin spin;
 
-bool should_sleep(const void* caller) {
-  static const bool keep_spinning = setting("CPUGPU_SPIN", 0) != 0;
-  return !keep_spinning && is_nccl_code(caller);
-}
-
-void wait_for_gpu() {
+int wait_for_gpu() {
   while (polling_paused) sleep_ns(1'000'000);
   spin.empty_reads = 0;  // this thread serves more than one socket, so it must not sleep on one
   if (const uint32_t writes = gpu_wrote.rings(); writes != spin.gpu_writes || !spin.since_ns) {
     spin = {.gpu_writes = writes, .since_ns = true_now_ns()};
-    return;
+    return 0;
   }
   const int64_t limit = std::exchange(spin.longest_sleep_ns, INT64_MAX);
   gpu_wrote.wait(spin.gpu_writes, std::min(limit, poll_interval_ns(true_now_ns() - spin.since_ns)));
+  return 0;
 }
 
 // Sleeps until the socket is readable once the thread has plainly nothing else to do.
@@ -62,6 +57,23 @@ void after_read(int socket, bool would_block) {
     errno = EAGAIN;
   }
   spin.socket = socket;
+}
+
+// From 2.31 a thread of its own polls the GPU's stamps, with sleeps of a few microseconds.
+int sleep_or_wait_for_gpu(const timespec* duration, timespec* left) {
+  return duration->tv_sec == 0 && duration->tv_nsec <= 20'000 ? wait_for_gpu() : nanosleep(duration, left);
+}
+
+ssize_t patient_recv(int socket, void* buffer, size_t size, int flags) {
+  const ssize_t result = recv(socket, buffer, size, flags);
+  after_read(socket, result < 0 && errno == EAGAIN);
+  return result;
+}
+
+int patient_accept(int socket, sockaddr* address, socklen_t* size) {
+  const int result = accept(socket, address, size);
+  after_read(socket, result < 0 && errno == EAGAIN);
+  return result;
 }
 
 }  // namespace
@@ -82,39 +94,14 @@ void wake_poller_within(int64_t duration_ns) { spin.longest_sleep_ns = std::min(
 
 int64_t poll_interval_ns(int64_t quiet_ns) { return std::clamp<int64_t>(quiet_ns / 8, 10'000, 2'000'000); }
 
-extern "C" {
+void turn_spins_into_sleeps() {
+  replace_import("sched_yield", reinterpret_cast<void*>(&wait_for_gpu));
+  replace_import("nanosleep", reinterpret_cast<void*>(&sleep_or_wait_for_gpu));
+  replace_import("recv", reinterpret_cast<void*>(&patient_recv));
+  replace_import("accept", reinterpret_cast<void*>(&patient_accept));
+}
 
 // Holds NCCL's polling threads at their next idle moment, as a busy host would.
-void cpuGpuPausePolling(int paused) { polling_paused = paused != 0; }
+extern "C" void cpuGpuPausePolling(int paused) { polling_paused = paused != 0; }
 
-int sched_yield() noexcept {
-  if (!should_sleep(__builtin_return_address(0))) return static_cast<int>(syscall(SYS_sched_yield));
-  wait_for_gpu();
-  return 0;
-}
-
-// From 2.31 a thread of its own polls the GPU's stamps, with sleeps of a few microseconds.
-int nanosleep(const timespec* duration, timespec* left) {
-  static auto* const real = hidden_function<int(const timespec*, timespec*)>("nanosleep");
-  const bool is_poll = duration->tv_sec == 0 && duration->tv_nsec <= 20'000;
-  if (!is_poll || !should_sleep(__builtin_return_address(0))) return real(duration, left);
-  wait_for_gpu();
-  return 0;
-}
-
-ssize_t recv(int socket, void* buffer, size_t size, int flags) {
-  static auto* const real = hidden_function<ssize_t(int, void*, size_t, int)>("recv");
-  const ssize_t result = real(socket, buffer, size, flags);
-  if (should_sleep(__builtin_return_address(0))) after_read(socket, result < 0 && errno == EAGAIN);
-  return result;
-}
-
-int accept(int socket, sockaddr* address, socklen_t* size) {
-  static auto* const real = hidden_function<int(int, sockaddr*, socklen_t*)>("accept");
-  const int result = real(socket, address, size);
-  if (should_sleep(__builtin_return_address(0))) after_read(socket, result < 0 && errno == EAGAIN);
-  return result;
-}
-
-}  // extern "C"
 }  // namespace cpu_gpu

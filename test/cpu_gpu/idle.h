@@ -19,6 +19,8 @@ class Doorbell {
   std::atomic<uint32_t> rings_{0};
 };
 
+void turn_spins_into_sleeps();
+
 // Tells NCCL's polling threads that the GPU has written something.
 void wake_pollers();
 

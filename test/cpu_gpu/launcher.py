@@ -106,7 +106,7 @@ def start(
         "CPUGPU_DIR": str(folder),
         # Loader paths can hold no space or colon, and LD_PRELOAD finds a bare name on LD_LIBRARY_PATH.
         "LD_PRELOAD": ":".join([*preload, stand_in.name]),
-        "LD_LIBRARY_PATH": f"{stand_in.parent}:{release.folder}",
+        "LD_LIBRARY_PATH": library_path(release),
     }
     job_id = random.SystemRandom().randrange(10_000, 60_000)
     processes = []
@@ -118,6 +118,11 @@ def start(
             subprocess.Popen(command, env=variables, cwd=cwd, stdout=output, stderr=output, start_new_session=True)
         )
     return processes
+
+
+def library_path(release: Release, *more: Path) -> str:
+    folders = [BUILD / "cpu_gpu", release.folder, *more, os.environ.get("LD_LIBRARY_PATH")]
+    return ":".join(str(folder) for folder in folders if folder)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

@@ -8,7 +8,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -20,18 +19,14 @@
 namespace cpu_gpu {
 namespace {
 
-std::atomic<const char*> code_begin{nullptr};
-std::atomic<const char*> code_end{nullptr};
-
 void* nccl_handle() { return dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD); }
 
 class Binary {
  public:
   int version = 0;
-  char* code_begin = nullptr;
-  char* code_end = nullptr;
   std::map<std::string_view, char*> runtime_functions;
   std::map<std::string_view, char*> nccl_objects;
+  std::multimap<std::string_view, char*> import_slots;
   std::map<std::string_view, Dwarf_Die> types;
   std::mutex dwarf_mutex;  // libdw caches lazily
 
@@ -43,7 +38,11 @@ class Binary {
     dladdr(get_version, &info);
     elf_version(EV_CURRENT);
     Elf* elf = elf_begin(open(info.dli_fname, O_RDONLY | O_CLOEXEC), ELF_C_READ_MMAP, nullptr);
-    read_symbols(elf, static_cast<char*>(info.dli_fbase));
+    for (Elf_Scn* section = elf_nextscn(elf, nullptr); section; section = elf_nextscn(elf, section)) {
+      const Elf64_Word type = elf64_getshdr(section)->sh_type;
+      if (type == SHT_SYMTAB) read_symbols(elf, section, static_cast<char*>(info.dli_fbase));
+      if (type == SHT_RELA) read_imports(elf, section, static_cast<char*>(info.dli_fbase));
+    }
     Dwarf* dwarf = dwarf_begin_elf(elf, DWARF_C_READ, nullptr);
     if (runtime_functions.empty() || !dwarf) {
       die(std::string(info.dli_fname) + " is stripped; scripts/setup.sh installs an NCCL that is not");
@@ -52,23 +51,30 @@ class Binary {
   }
 
  private:
-  void read_symbols(Elf* elf, char* base) {
-    code_begin = code_end = base;
-    for (Elf_Scn* section = elf_nextscn(elf, nullptr); section; section = elf_nextscn(elf, section)) {
-      GElf_Shdr header;
-      if (gelf_getshdr(section, &header)->sh_type != SHT_SYMTAB) continue;
-      Elf_Data* data = elf_getdata(section, nullptr);
-      GElf_Sym entry;
-      for (int i = 0; gelf_getsym(data, i, &entry); ++i) {
-        if (!entry.st_value) continue;
-        const std::string_view name = elf_strptr(elf, header.sh_link, entry.st_name);
-        if (GELF_ST_TYPE(entry.st_info) == STT_FUNC) {
-          code_end = std::max(code_end, base + entry.st_value + entry.st_size);
-          if (is_runtime_function(name)) runtime_functions[name] = base + entry.st_value;
-        } else if (name.starts_with("nccl")) {
-          nccl_objects[name] = base + entry.st_value;
-        }
+  void read_symbols(Elf* elf, Elf_Scn* table, char* base) {
+    Elf_Data* data = elf_getdata(table, nullptr);
+    GElf_Sym entry;
+    for (int i = 0; gelf_getsym(data, i, &entry); ++i) {
+      if (!entry.st_value) continue;
+      const std::string_view name = elf_strptr(elf, elf64_getshdr(table)->sh_link, entry.st_name);
+      if (GELF_ST_TYPE(entry.st_info) == STT_FUNC) {
+        if (is_runtime_function(name)) runtime_functions[name] = base + entry.st_value;
+      } else if (name.starts_with("nccl")) {
+        nccl_objects[name] = base + entry.st_value;
       }
+    }
+  }
+
+  void read_imports(Elf* elf, Elf_Scn* relocations, char* base) {
+    Elf_Scn* table = elf_getscn(elf, elf64_getshdr(relocations)->sh_link);
+    Elf_Data* data = elf_getdata(relocations, nullptr);
+    GElf_Rela relocation;
+    for (int i = 0; gelf_getrela(data, i, &relocation); ++i) {
+      const auto type = GELF_R_TYPE(relocation.r_info);
+      if (type != R_X86_64_JUMP_SLOT && type != R_X86_64_GLOB_DAT) continue;
+      GElf_Sym entry;
+      gelf_getsym(elf_getdata(table, nullptr), GELF_R_SYM(relocation.r_info), &entry);
+      import_slots.emplace(elf_strptr(elf, elf64_getshdr(table)->sh_link, entry.st_name), base + relocation.r_offset);
     }
   }
 
@@ -143,15 +149,9 @@ void write_jump(char* entry, void* target, const char* argument) {
   std::copy(code.begin(), code.end(), entry);
 }
 
-void protect_code(int protection) {
-  char* first = binary().code_end;
-  char* last = binary().code_begin;
-  for (const auto& [name, entry] : binary().runtime_functions) {
-    first = std::min(first, entry);
-    last = std::max(last, entry + 32);
-  }
+void protect(char* first, char* last, int protection) {
   first -= reinterpret_cast<uintptr_t>(first) % 4096;
-  if (mprotect(first, last - first, protection) != 0) die("cannot redirect libnccl's CUDA calls");
+  if (mprotect(first, last - first, protection) != 0) die("cannot redirect libnccl's calls");
 }
 
 }  // namespace
@@ -203,15 +203,16 @@ int nccl_version() { return binary().version; }
 
 bool nccl_is_loaded() { return nccl_handle() != nullptr; }
 
-bool is_nccl_code(const void* address) { return address >= code_begin.load() && address < code_end.load(); }
-
 void* own_function(const char* name) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   return dlsym(self, name);
 }
 
 void redirect_cuda_runtime() {
-  protect_code(PROT_READ | PROT_WRITE | PROT_EXEC);
+  const auto [first, last] = std::minmax_element(binary().runtime_functions.begin(), binary().runtime_functions.end(),
+                                                 [](const auto& a, const auto& b) { return a.second < b.second; });
+  char* const end = last->second + 32;
+  protect(first->second, end, PROT_READ | PROT_WRITE | PROT_EXEC);
   for (const auto& [name, entry] : binary().runtime_functions) {
     const char* terminated_name = name.data();  // it lies in the ELF string table
     if (void* ours = own_function(terminated_name)) {
@@ -220,9 +221,14 @@ void redirect_cuda_runtime() {
       write_jump(entry, reinterpret_cast<void*>(&not_modelled), terminated_name);
     }
   }
-  protect_code(PROT_READ | PROT_EXEC);
-  code_begin = binary().code_begin;
-  code_end = binary().code_end;
+  protect(first->second, end, PROT_READ | PROT_EXEC);
+}
+
+void replace_import(const std::string& name, void* ours) {
+  for (auto [slot, end] = binary().import_slots.equal_range(name); slot != end; ++slot) {
+    protect(slot->second, slot->second + sizeof ours, PROT_READ | PROT_WRITE);
+    memcpy(slot->second, &ours, sizeof ours);
+  }
 }
 
 }  // namespace cpu_gpu

@@ -37,10 +37,12 @@ char* symbol(const std::string& name);  // null where this release has no such f
 
 int nccl_version();  // such as 22809
 bool nccl_is_loaded();
-bool is_nccl_code(const void* address);  // false for all until the redirection
 
 // Points every cuda* function that libnccl links statically at this library's function of that name.
 void redirect_cuda_runtime();
 void* own_function(const char* name);
+
+// Sends libnccl's calls of a C library function, and nobody else's, to `ours`.
+void replace_import(const std::string& name, void* ours);
 
 }  // namespace cpu_gpu

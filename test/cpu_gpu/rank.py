@@ -265,10 +265,11 @@ class Job:
     def call(self, function: str, *arguments: object) -> None:
         """Calls a function of NCCL or CUDA, and waits for it where the communicators do not block."""
         status = getattr(self._nccl if function.startswith("nccl") else self._gpu, function)(*arguments)
-        if status == _IN_PROGRESS and function.startswith("nccl"):
-            self._wait_for_communicators()
-        elif status:
+        if status not in (0, _IN_PROGRESS):
             raise RuntimeError(f"{function} returned {status}")
+        # Whatever the status: 2.23 returns success from a collective that is still in progress.
+        if not self.blocking and function != "ncclCommGetAsyncError":
+            self._wait_for_communicators()
 
     def query(self, function: str, *arguments: object) -> int:
         value = c_int()

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpu_gpu.launcher import BUILD, ROOT, Cluster, clean_environment, kill, scenario_command, start
+from cpu_gpu.launcher import BUILD, ROOT, Cluster, clean_environment, kill, library_path, scenario_command, start
 from cpu_gpu.releases import Release
 
 Line = dict[str, Any]
@@ -100,7 +100,7 @@ class RealJob:
             common["NCCL_PROFILER_PLUGIN"] = PLUGIN
             if nccl.matches("2.27.3"):  # it refuses a path
                 common["NCCL_PROFILER_PLUGIN"] = PLUGIN.name
-                common["LD_LIBRARY_PATH"] = f"{BUILD / 'cpu_gpu'}:{nccl.folder}:{BUILD}"
+                common["LD_LIBRARY_PATH"] = library_path(nccl, BUILD)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "output.txt").open("ab") as output:
             self.processes = start(
