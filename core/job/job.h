@@ -2,6 +2,7 @@
 // It holds no finished operations. Those stream through a Replay, or rank by rank through Rank::open.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -16,7 +17,7 @@ namespace nccl_profiler {
 struct Gap {
   int64_t first_order = 0;
   int64_t last_order = 0;
-  std::string reason;  // a `lost` line's, or "missing" for a damaged line or an absent part
+  std::string reason;  // a `lost` line's; "missing" for a damaged line or absent part; "unwritten" at the very end
 };
 
 struct Interval {
@@ -59,7 +60,8 @@ struct Rank {
   int64_t last_unix_ns = kAbsent;  // the same by its host's wall clock
   bool ended = false;              // exited in an orderly way
   int64_t calls = 0;               // made, whether in the trace or not
-  std::vector<Gap> gaps;
+  // By `order`. A Replay adds those that only a full read shows, before it delivers anything after them.
+  mutable std::vector<Gap> gaps;
   int64_t lost_ops = 0;
   int64_t lost_records = 0;
   std::vector<Op> unfinished;  // those with only `pending` lines; cursors deliver them too
@@ -68,7 +70,8 @@ struct Rank {
 
   // From PyTorch's traces only.
   std::vector<Step> steps;
-  std::vector<Interval> compute;  // sorted and disjoint
+  std::vector<Interval> compute;        // sorted and disjoint
+  std::vector<Interval> communication;  // NCCL's kernels as PyTorch saw them, likewise
 
   std::function<std::unique_ptr<OpCursor>()> open;
   std::function<std::vector<Transfer>()> read_transfers;  // by `order`; unset where there are none
@@ -110,6 +113,13 @@ struct HostClock {
 
   int64_t offset_at(int64_t host_ns) const;
 };
+
+// An unknown time stays unknown, and a nonsensical one stays where sums cannot overflow.
+constexpr int64_t on_common_clock(int64_t host_ns, int64_t offset_ns) {
+  return host_ns < 0 ? kAbsent : std::clamp<int64_t>(host_ns + offset_ns, 0, 4'100'000'000'000'000'000);
+}
+
+int64_t unix_now_ns();
 
 enum class RankSource : uint8_t { kLauncher, kCommunicator, kHostAndGpu };
 

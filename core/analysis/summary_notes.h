@@ -1,0 +1,14 @@
+// The words that go with a summary's figures: what is missing from them, why, and what to change.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/analysis/summary.h"
+
+namespace nccl_profiler {
+
+std::string explain_untimed(std::string_view reason);
+std::vector<std::string> summary_notes(const Job& job, const Summary& summary);
+
+}  // namespace nccl_profiler

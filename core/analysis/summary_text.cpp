@@ -1,0 +1,131 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "core/analysis/summary_output.h"
+#include "core/job/comm_labels.h"
+#include "core/text/table.h"
+#include "core/text/words.h"
+
+namespace nccl_profiler {
+namespace {
+
+struct Mark {
+  char sign;
+  std::string_view meaning;
+  bool (*applies)(const SummaryRow&);
+};
+
+constexpr Mark kMarks[] = {
+    {'a', "made of sends and receives that are listed too; do not add the two up",
+     [](const SummaryRow& row) { return row.composite; }},
+    {'i', "timed without all participants, so a wait for the others may be in the time",
+     [](const SummaryRow& row) { return row.incomplete_calls > 0; }},
+    {'n', "busbw is nominal: nccl-tests' factor assumes a ring, so it may exceed the links' speed",
+     [](const SummaryRow& row) { return row.nominal() && row.busbw_gbs >= 0; }},
+    {'s', "shared a kernel interval with other operations, which is split by bytes and counted once",
+     [](const SummaryRow& row) { return row.shared_calls > 0 && !is_p2p(row.op); }},
+    {'t', "not every call has a time",
+     [](const SummaryRow& row) { return row.timed_calls > 0 && row.timed_calls < row.calls; }},
+    {'u', "kernels that could not be matched across ranks, one a call, waiting included",
+     [](const SummaryRow& row) { return row.unmatched; }}};
+
+std::string heading(const Job& job, const Summary& summary) {
+  std::set<std::string> nodes;
+  std::string version;
+  for (const Rank& rank : job.ranks) {
+    if (!rank.node().empty()) nodes.insert(rank.node());
+    if (version.empty()) version = rank.header.nccl_version;
+  }
+  std::string text = fmt::format("Job {}: {}", job.id, counted(static_cast<int64_t>(job.ranks.size()), "rank"));
+  if (!nodes.empty()) text += " on " + counted(static_cast<int64_t>(nodes.size()), "node");
+  if (!version.empty()) text += ", NCCL " + version;
+  return printable(text) + fmt::format(", {} in {}\n", counted(summary.ops, "operation"),
+                                       duration_text(static_cast<double>(job.last_ns - job.first_ns)));
+}
+
+std::vector<const SummaryRow*> costliest_rows(const Summary& summary, size_t most) {
+  std::vector<const SummaryRow*> rows;
+  rows.reserve(summary.rows.size());
+  for (const SummaryRow& row : summary.rows) rows.push_back(&row);
+  if (rows.size() <= most) return rows;
+  const auto cost = [](const SummaryRow* row) {
+    return std::pair(row->total_transfer_ns + row->total_wait_ns, row->total_bytes);
+  };
+  std::stable_sort(rows.begin(), rows.end(), [&](auto* a, auto* b) { return cost(a) > cost(b); });
+  rows.resize(most);
+  std::sort(rows.begin(), rows.end());
+  return rows;
+}
+
+std::string size_text(const SummaryRow& row) {
+  if (row.bytes_max >= 0) return bytes_text(row.bytes) + " to " + bytes_text(row.bytes_max);
+  return row.bytes >= 0 ? bytes_text(row.bytes) : row.count >= 0 ? counted(row.count, "element") : "?";
+}
+
+std::string time_cell(double ns) { return ns < 0 ? "-" : duration_text(ns); }
+std::string rate_cell(double gbs) { return gbs < 0 ? "-" : fmt::format("{:.2f}", gbs); }
+
+std::string comms_table(const Job& job, const std::vector<const SummaryRow*>& rows, bool all) {
+  std::vector<bool> shown(job.comms.size(), all);
+  for (const SummaryRow* row : rows) shown[row->comm] = true;
+  Table table({"Communicator", "Id", ">Size", ">Nodes", "Ranks"});
+  for (size_t i = 0; i < job.comms.size(); ++i) {
+    const Comm& comm = job.comms[i];
+    if (!shown[i] || comm.size() == 0) continue;
+    std::set<std::string_view> nodes;
+    bool nodes_known = true;
+    for (const Member& member : comm.members) {
+      nodes_known &= member.traced && !job.ranks[member.rank].node().empty();
+      if (member.traced) nodes.insert(job.ranks[member.rank].node());
+    }
+    table.add({comm.label, comm.id, count_text(comm.size()), nodes_known ? std::to_string(nodes.size()) : "?",
+               members_text(comm)});
+  }
+  return table.rows() == 0 ? "" : '\n' + table.take();
+}
+
+std::string rows_table(const Job& job, const std::vector<const SummaryRow*>& rows) {
+  Table table({"Communicator", "Operation", ">Size", "Algo", ">Calls", ">p50", ">p90", ">p99", ">algbw", ">busbw",
+               ">Transfer", ">Waiting", ""});
+  std::string used_marks;
+  for (const SummaryRow* row : rows) {
+    std::string marks;
+    for (const Mark& mark : kMarks)
+      if (mark.applies(*row)) marks += mark.sign;
+    used_marks += marks;
+    const bool waits_known =
+        row->timed_calls > 0 && !row->unmatched && (row->timed_calls > row->incomplete_calls || row->total_wait_ns > 0);
+    table.add({job.comms[row->comm].label, row->op == kSend ? "Send/Recv" : std::string(row->op.text()),
+               size_text(*row), std::string(row->algo.text()), count_text(row->calls),
+               time_cell(static_cast<double>(row->p50_ns)), time_cell(static_cast<double>(row->p90_ns)),
+               time_cell(static_cast<double>(row->p99_ns)), rate_cell(row->algbw_gbs), rate_cell(row->busbw_gbs),
+               time_cell(row->timed_calls > 0 ? row->total_transfer_ns : -1),
+               time_cell(waits_known ? row->total_wait_ns : -1), marks});
+  }
+  std::string text = '\n' + table.take() + '\n';
+  text += wrapped(
+      "p50 to p99 are transfer times, free of waiting for peers; algbw and busbw are GB/s at p50, as nccl-tests "
+      "defines them. Transfer and Waiting are totals for the average participant.");
+  for (const Mark& mark : kMarks)
+    if (used_marks.find(mark.sign) != std::string::npos) text += fmt::format("{}: {}.\n", mark.sign, mark.meaning);
+  return text;
+}
+
+}  // namespace
+
+std::string summary_text(const Job& job, const Summary& summary, size_t most_rows) {
+  const std::vector<const SummaryRow*> rows = costliest_rows(summary, most_rows);
+  const bool cut = rows.size() < summary.rows.size();
+  std::string text = heading(job, summary) + comms_table(job, rows, !cut && job.comms.size() <= most_rows);
+  text += rows.empty() ? "\nNo collective, send or receive was launched.\n" : rows_table(job, rows);
+  if (cut) {
+    text += fmt::format("These are the {} rows with the most GPU time, of {}; --all shows every one.\n", rows.size(),
+                        count_text(static_cast<int64_t>(summary.rows.size())));
+  }
+  for (const std::string& note : summary.notes) text += wrapped(printable(note), 2);
+  return text;
+}
+
+}  // namespace nccl_profiler

@@ -1,0 +1,110 @@
+#include <fmt/core.h>
+#include <strings.h>
+
+#include <algorithm>
+
+#include "core/cli/console.h"
+#include "core/cli/input.h"
+#include "core/export/op_list.h"
+#include "core/text/words.h"
+#include "nccl_profiler/reader.h"
+
+namespace nccl_profiler {
+namespace {
+
+class OpsCommand : public Command {
+ public:
+  std::vector<Flag> flags() override {
+    return input_.flags({{"--rank,--ranks", &ranks_, "Only these ranks, such as 0-7,64", "RANKS"},
+                         {"--comm", &comms_, "Only this communicator, by id, name or label; may be repeated", "COMM"},
+                         {"--op", &ops_, "Only this operation, such as AllReduce; may be repeated", "OP"},
+                         {"--json", &json_, "Print one JSON object a line"},
+                         {"--csv", &csv_, "Print CSV"}});
+  }
+
+  int run() override {
+    if (json_ && csv_) throw InputError("--json and --csv exclude each other. Give one.");
+    const Job& job = input_.newest_job();
+    const std::vector<bool> comms = wanted_comms(job);
+    const auto list = OpList::make(json_  ? OpList::Format::kJson
+                                   : csv_ ? OpList::Format::kCsv
+                                          : OpList::Format::kTable,
+                                   job);
+    constexpr int64_t kLinesAtOnce = 4096;
+    int64_t listed = 0;
+    for (const int number : wanted_ranks(job)) {
+      const Rank& rank = job.ranks[number];
+      if (!rank.open || std::none_of(rank.comms.begin(), rank.comms.end(), [&](int comm) { return comms[comm]; }))
+        continue;
+      const std::vector<Transfer> transfers =
+          json_ && rank.read_transfers ? rank.read_transfers() : std::vector<Transfer>();
+      const std::unique_ptr<OpCursor> cursor = rank.open();
+      for (std::vector<Op> ops; cursor->read(ops); ops.clear()) {
+        for (const Op& op : ops) {
+          if (!comms[op.comm] || !wants(op.op)) continue;
+          const auto [first, last] =
+              std::equal_range(transfers.begin(), transfers.end(), Transfer{.order = op.order},
+                               [](const Transfer& a, const Transfer& b) { return a.order < b.order; });
+          list->add(op, {first, last});
+          if (++listed % kLinesAtOnce == 0) print(list->take());
+        }
+      }
+      if (rank.lost_ops > 0)
+        warn(fmt::format("rank {} lost {}; `summary` says why.", number, counted(rank.lost_ops, "operation")));
+    }
+    print(list->take());
+    if (listed == 0)
+      inform(ops_.empty() ? "there is no operation to list."
+                          : "no operation matches; `summary` shows which there are.");
+    return kExitFine;
+  }
+
+ private:
+  std::vector<int> wanted_ranks(const Job& job) const {
+    const int highest = static_cast<int>(job.ranks.size()) - 1;
+    std::vector<int> ranks = parse_rank_ranges(ranks_.empty() ? fmt::format("0-{}", highest) : ranks_, "--rank");
+    if (ranks.front() > highest)
+      throw InputError(fmt::format("--rank: the job has ranks 0 to {}. Give one of those.", highest));
+    std::erase_if(ranks, [&](int rank) { return rank > highest; });
+    return ranks;
+  }
+
+  std::vector<bool> wanted_comms(const Job& job) const {
+    std::vector<bool> wanted(job.comms.size(), comms_.empty());
+    for (const std::string& text : comms_) {
+      bool found = false;
+      for (size_t i = 0; i < job.comms.size(); ++i) {
+        const Comm& comm = job.comms[i];
+        if (comm.name == text || comm.label == text || (text.size() > 2 && comm.id.starts_with(text)))
+          wanted[i] = found = true;
+      }
+      if (!found)
+        throw InputError(
+            fmt::format("--comm: there is no communicator '{}'. `nccl-profiler summary` lists them.", text));
+    }
+    return wanted;
+  }
+
+  // PyTorch's spelling, all_reduce, works too.
+  bool wants(Name op) const {
+    return ops_.empty() || std::any_of(ops_.begin(), ops_.end(), [&](std::string text) {
+             std::erase(text, '_');
+             return text.size() == op.text().size() && strncasecmp(text.data(), op.text().data(), text.size()) == 0;
+           });
+  }
+
+  Input input_;
+  std::string ranks_;
+  std::vector<std::string> comms_, ops_;
+  bool json_ = false;
+  bool csv_ = false;
+};
+
+const bool kRegistered = register_command<OpsCommand>(
+    {.position = 40,
+     .name = "ops",
+     .summary = "Every operation, rank by rank, in the order of the calls",
+     .examples = {"ops nccl-traces --rank 0-3 --op AllReduce", "ops nccl-traces --comm world --csv > ops.csv"}});
+
+}  // namespace
+}  // namespace nccl_profiler

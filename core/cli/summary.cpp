@@ -1,0 +1,49 @@
+#include "core/analysis/summary.h"
+
+#include "core/analysis/summary_output.h"
+#include "core/cli/console.h"
+#include "core/cli/input.h"
+
+namespace nccl_profiler {
+namespace {
+
+class SummaryCommand : public Command {
+ public:
+  std::vector<Flag> flags() override {
+    return input_.flags({{"--json", &json_, "Print one JSON object"},
+                         {"--all", &all_, "Show every row, not only the 50 with the most GPU time"}});
+  }
+
+  int run() override {
+    constexpr size_t kMostRows = 50;
+    const Job& job = input_.newest_job();
+    Summariser summariser(job);
+    replay(job, {&summariser}, progress_meter("Reading operations"));
+    const Summary summary = summariser.finish();
+    std::string out;
+    if (json_) {
+      JsonWriter json(out);
+      write_summary(json.object(), job, summary);
+      json.end();
+      out += '\n';
+    } else {
+      out = summary_text(job, summary, all_ ? SIZE_MAX : kMostRows);
+    }
+    print(out);
+    return kExitFine;
+  }
+
+ private:
+  Input input_;
+  bool json_ = false;
+  bool all_ = false;
+};
+
+const bool kRegistered = register_command<SummaryCommand>(
+    {.position = 30,
+     .name = "summary",
+     .summary = "How fast each operation is, per communicator and size",
+     .examples = {"summary nccl-traces", "summary nccl-traces --json | jq '.rows[] | [.op, .bytes, .busbw_gbs]'"}});
+
+}  // namespace
+}  // namespace nccl_profiler

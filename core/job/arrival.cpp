@@ -1,0 +1,49 @@
+#include "core/job/arrival.h"
+
+#include <algorithm>
+
+namespace nccl_profiler {
+namespace {
+
+// How far apart two simultaneous moments can seem.
+int64_t tolerance_ns(const Job& job, const Stay& a, const Stay& b) {
+  constexpr int64_t kTimerTicksNs = 2000;
+  const int64_t gpus = a.clock_error_ns + b.clock_error_ns + kTimerTicksNs;
+  const int first = job.ranks[a.rank].clock, second = job.ranks[b.rank].clock;
+  if (first == second) return gpus;
+  if (first < 0 || second < 0 || job.clocks[first].error_ns < 0 || job.clocks[second].error_ns < 0) return INT64_MAX;
+  return gpus + job.clocks[first].error_ns + job.clocks[second].error_ns;
+}
+
+}  // namespace
+
+Arrival split_waiting(const Job& job, std::span<Stay> stays, bool all_end_together) {
+  const Stay& last_to_end = *std::max_element(stays.begin(), stays.end(),
+                                              [](const Stay& a, const Stay& b) { return a.end_ns() < b.end_ns(); });
+  Arrival arrival{INT64_MAX, last_to_end.end_ns()};
+  const auto stayed = [&](const Stay& stay) {
+    return all_end_together || arrival.end_ns - stay.end_ns() <= tolerance_ns(job, stay, last_to_end);
+  };
+  for (const Stay& stay : stays) {
+    // One that left early counts as the last to start only beyond doubt.
+    const bool sure =
+        stayed(stay) || arrival.end_ns - stay.start_ns + tolerance_ns(job, stay, last_to_end) < last_to_end.dur_ns;
+    const int64_t until_end_ns = stayed(stay) ? stay.dur_ns : arrival.end_ns - stay.start_ns;
+    if (!sure || until_end_ns >= arrival.transfer_ns) continue;
+    arrival.transfer_ns = until_end_ns;
+    arrival.last_rank = stay.rank;
+  }
+  const int64_t last_start_ns = arrival.end_ns - arrival.transfer_ns;
+  for (Stay& stay : stays) {
+    if (stayed(stay)) {
+      stay.wait_ns = stay.dur_ns - arrival.transfer_ns;
+    } else if (last_start_ns - stay.start_ns <= tolerance_ns(job, stay, last_to_end)) {
+      stay.wait_ns = 0;
+    } else {
+      stay.wait_ns = last_start_ns < stay.end_ns() ? last_start_ns - stay.start_ns : kAbsent;
+    }
+  }
+  return arrival;
+}
+
+}  // namespace nccl_profiler

@@ -1,0 +1,24 @@
+// Relates the hosts' clocks through operations that they ran together, which end at about one moment on all.
+#pragma once
+
+#include <vector>
+
+#include "core/job/job.h"
+
+namespace nccl_profiler {
+
+struct SharedMoment {
+  struct Reading {
+    int clock = 0;       // index into the clocks
+    int64_t end_ns = 0;  // by that host's own clock
+    int64_t error_ns = 0;
+  };
+  std::vector<Reading> readings;
+  int64_t transfer_ns = 0;  // the shortest duration, by which true ends can differ at most
+  bool pair = false;        // a Send may leave early, so these count only where no collective links two hosts
+};
+
+// Sets the points and the error of every clock that can be reached from the first, which is the common one.
+void align_clocks(std::vector<HostClock>& clocks, const std::vector<SharedMoment>& moments);
+
+}  // namespace nccl_profiler

@@ -1,0 +1,178 @@
+#include "core/job/job_builder.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/job/aborts.h"
+#include "core/job/clock_alignment.h"
+#include "core/job/comm_labels.h"
+#include "core/job/global_ranks.h"
+#include "core/job/trace_cursor.h"
+#include "core/job/transfers.h"
+
+namespace nccl_profiler {
+namespace {
+
+// Processes share a clock if they ran on one node and its wall clock was not stepped between their starts.
+void assign_clocks(Job& job) {
+  constexpr int64_t kSameBootNs = 200'000;
+  std::multimap<std::pair<std::string, std::string>, std::pair<int64_t, int>> known;
+  for (Rank& rank : job.ranks) {
+    if (!rank.traced) continue;
+    const int64_t boot_ns = rank.header.mono_ns >= 0 ? rank.header.time_ns - rank.header.mono_ns : 0;
+    const std::pair machine(rank.node(), rank.header.host);
+    const auto [first, last] = known.equal_range(machine);
+    const auto same = std::find_if(
+        first, last, [&](const auto& entry) { return std::abs(entry.second.first - boot_ns) < kSameBootNs; });
+    rank.clock = same != last ? same->second.second : static_cast<int>(job.clocks.size());
+    if (same != last) continue;
+    known.emplace(machine, std::pair(boot_ns, rank.clock));
+    job.clocks.push_back({rank.node()});
+  }
+}
+
+std::vector<SharedMoment> shared_moments(const Job& job, const WriterGroup& group, const GlobalRanks& ranks) {
+  std::vector<SharedMoment> moments;
+  if (job.clocks.size() < 2) return moments;
+  for (const SharedComm& comm : group.comms) {
+    std::map<std::tuple<int, int64_t, int, int>, SharedMoment> matched;
+    for (const Seat& seat : comm) {
+      const int clock = job.ranks[ranks.of.at(seat.writer)].clock;
+      for (const SampledOp& op : seat.comm->samples) {
+        const auto key = op.op == kSend   ? std::tuple(0, op.seq, seat.comm_rank(), op.peer)
+                         : op.op == kRecv ? std::tuple(0, op.seq, op.peer, seat.comm_rank())
+                                          : std::tuple(int{op.op.id()}, op.seq, 0, 0);
+        SharedMoment& moment = matched.try_emplace(key, SharedMoment{{}, op.dur_ns, is_p2p(op.op)}).first->second;
+        moment.transfer_ns = std::min(moment.transfer_ns, op.dur_ns);
+        moment.readings.push_back({clock, op.end_ns, op.clock_error_ns});
+      }
+    }
+    for (auto& [key, moment] : matched)
+      if (moment.readings.size() > 1) moments.push_back(std::move(moment));
+  }
+  return moments;
+}
+
+std::vector<Gap> find_gaps(const WriterIndex& writer, int64_t calls) {
+  OrderSet known = writer.finished;
+  for (const auto& [order, loose] : writer.pending) known.add(order);
+  std::vector<Gap> gaps;
+  const auto explain = [&](OrderSet::Range range, const std::string& reason) {
+    if (range.first < 0 || range.last < range.first) return;
+    for (const OrderSet::Range hole : known.holes(range)) gaps.push_back({hole.first, hole.last, reason});
+    known.add(range);
+  };
+  for (const LostLine& lost : writer.lost) explain({lost.first_order, lost.last_order}, lost.reason);
+  explain({0, std::min(writer.settled_calls, calls) - 1}, "missing");
+  explain({0, calls - 1}, "unwritten");
+  std::sort(gaps.begin(), gaps.end(), [](const Gap& a, const Gap& b) { return a.first_order < b.first_order; });
+  return gaps;
+}
+
+void describe_rank(Rank& rank, const Placement& placement) {
+  const WriterIndex& writer = *placement.writer;
+  const HeartbeatLine& beat = writer.last_heartbeat;
+  rank.src = writer.src;
+  for (const Piece& piece : writer.pieces) rank.files.push_back(piece.file);
+  rank.first_ns = placement.common_ns(writer.first_ns);
+  rank.last_ns = placement.common_ns(writer.last_ns);
+  rank.last_unix_ns = beat.unix_ns >= 0 ? beat.unix_ns : writer.last_ns;
+  rank.ended = beat.end;
+  rank.calls = std::max(
+      {beat.calls, writer.finished.highest() + 1, writer.pending.empty() ? 0 : writer.pending.rbegin()->first + 1});
+  for (const LostLine& lost : writer.lost) {
+    rank.calls = std::max(rank.calls, lost.last_order + 1);
+    rank.lost_records += lost.records;
+  }
+  rank.gaps = find_gaps(writer, rank.calls);
+  for (const Gap& gap : rank.gaps)
+    if (gap.reason != "unwritten") rank.lost_ops += gap.last_order - gap.first_order + 1;
+  const auto add = [&](LooseOp loose, std::vector<Op>& to) {
+    if (placement.place(loose.key, loose.op)) to.push_back(loose.op);
+  };
+  for (const auto& [order, loose] : writer.pending) add(loose, rank.unfinished);
+  for (const LooseOp& loose : writer.captures) add(loose, rank.captures);
+  rank.notes = writer.notes;
+  if (std::vector<int64_t> errors = writer.clock_errors; !errors.empty()) {
+    std::sort(errors.begin(), errors.end());
+    rank.gpu_clock_error_ns = errors[errors.size() / 2];
+  }
+}
+
+void add_warnings(Job& job, const WriterGroup& group) {
+  if (job.rank_source == RankSource::kHostAndGpu) {
+    job.warnings.emplace_back(
+        "ranks are numbered by host and GPU, and may differ from the program's own: the launcher gave no consistent "
+        "ranks, and no communicator spans the job.");
+  }
+  for (const WriterIndex* writer : group.writers) {
+    if (writer->has_header) continue;
+    job.warnings.push_back(
+        fmt::format("{}: the header line is missing, so host and GPU are unknown. Add the file's first piece.",
+                    writer->pieces.empty() ? writer->src : writer->pieces[0].file));
+  }
+}
+
+}  // namespace
+
+Job build_job(const WriterGroup& group, const FolderOptions& options, std::map<std::string, Placement>& placements,
+              DamageLog& damage) {
+  const GlobalRanks ranks = number_ranks(group);
+  const WriterIndex& oldest = *group.writers[0];
+  Job job{.id = oldest.header.job.empty() ? oldest.src : oldest.header.job + "-" + oldest.src,
+          .name = oldest.header.job,
+          .rank_source = ranks.source};
+  job.ranks.resize(ranks.world_size);
+  for (int rank = 0; rank < ranks.world_size; ++rank) job.ranks[rank].rank = rank;
+  for (const auto& [writer, rank] : ranks.of) {
+    job.ranks[rank].traced = true;
+    job.ranks[rank].header = writer->header;
+  }
+  assign_clocks(job);
+  align_clocks(job.clocks, shared_moments(job, group, ranks));
+
+  std::vector<const Placement*> placed;
+  for (const WriterIndex* writer : group.writers) {
+    const int rank = ranks.of.at(writer);
+    placed.push_back(
+        &(placements[writer->src] = {writer, rank, group.writers.size(), job.clocks[job.ranks[rank].clock]}));
+  }
+
+  const std::map<const CommIndex*, int64_t> aborts = find_aborts(group, options.stall_ns);
+  const bool all_traced = group.writers.size() == job.ranks.size();
+  for (const SharedComm& seats : group.comms) {
+    const int index = static_cast<int>(job.comms.size());
+    Comm& comm = job.comms.emplace_back(Comm{.id = fmt::format("0x{:016x}", seats[0].comm->line.key.comm),
+                                             .members = std::vector<Member>(comm_size(seats)),
+                                             .size_inferred = seats[0].comm->line.comm_size < 0});
+    for (const Seat& seat : seats) {
+      Placement& placement = placements[seat.writer->src];
+      const CommLine& line = seat.comm->line;
+      const auto abort = aborts.find(seat.comm);
+      placement.comms.push_back({line.key, index, seat.comm_rank(),
+                                 !comm.size_inferred || all_traced ? comm.size() : kAbsent,
+                                 abort == aborts.end() ? kAbsent : abort->second});
+      comm.members[seat.comm_rank()] = {placement.rank, true, placement.common_ns(line.time_ns),
+                                        placement.common_ns(seat.comm->closed_ns)};
+      if (comm.name.empty() || (seat.comm_rank() == 0 && !line.name.empty())) comm.name = line.name;
+      job.ranks[placement.rank].comms.push_back(index);
+    }
+  }
+  infer_untraced_members(job);
+  label_comms(job);
+
+  job.first_ns = INT64_MAX;
+  for (const Placement* placement : placed) {
+    Rank& rank = job.ranks[placement->rank];
+    describe_rank(rank, *placement);
+    rank.open = [placement, &damage, follow = options.follow] { return open_trace_cursor(*placement, damage, follow); };
+    job.first_ns = std::min(job.first_ns, rank.first_ns);
+    job.last_ns = std::max(job.last_ns, rank.last_ns);
+  }
+  attach_transfers(job, placed, damage);
+  add_warnings(job, group);
+  return job;
+}
+
+}  // namespace nccl_profiler

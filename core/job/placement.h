@@ -1,0 +1,31 @@
+// One writer's place in its job: what turns the operations in its lines into the job's.
+#pragma once
+
+#include <vector>
+
+#include "core/job/writer_index.h"
+
+namespace nccl_profiler {
+
+struct Placement {
+  struct Membership {
+    CommKey key;
+    int comm = -1;
+    int comm_rank = kNoRank;
+    int64_t size = kAbsent;  // absent where it cannot be known
+    int64_t aborted_ns = kAbsent;
+  };
+
+  const WriterIndex* writer = nullptr;
+  int rank = kNoRank;
+  size_t job_ranks = 1;
+  HostClock clock;
+  std::vector<Membership> comms;
+
+  const Membership* find(const CommKey& key) const;
+  int64_t common_ns(int64_t host_ns) const { return on_common_clock(host_ns, clock.offset_at(host_ns)); }
+  // False if the operation is of no known communicator.
+  bool place(const CommKey& key, Op& op) const;
+};
+
+}  // namespace nccl_profiler

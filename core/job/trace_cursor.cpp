@@ -1,0 +1,128 @@
+#include "core/job/trace_cursor.h"
+
+#include <algorithm>
+
+#include "core/job/piece_reader.h"
+#include "core/trace/read/own_line.h"
+
+namespace nccl_profiler {
+namespace {
+
+class TraceCursor : public OpCursor, TraceVisitor {
+ public:
+  TraceCursor(const Placement& placement, DamageLog& damage, bool follow)
+      : placement_(placement), reader_(damage), follow_(follow) {}
+
+  bool read(std::vector<Op>& out) override {
+    // With many ranks in play, smaller chunks keep their batches within bounds.
+    const size_t chunk_bytes = std::clamp<size_t>((128 << 20) / placement_.job_ranks, 16 << 10, 256 << 10);
+    const size_t before = out.size();
+    out_ = &out;
+    for (bool more = true; more && out.size() == before;) {
+      more = reader_.read(writer().pieces, chunk_bytes, [&](const TextLine& line) { take(line); });
+      release(!more);
+    }
+    return out.size() > before;
+  }
+
+ private:
+  const WriterIndex& writer() const { return *placement_.writer; }
+
+  void take(const TextLine& line) {
+    if (line.text.starts_with(R"({"type":"pending")") && line.text.find('{', 1) == std::string_view::npos) return;
+    if (line.text.starts_with(R"({"type":"net")") && line.text.find('{', 1) == std::string_view::npos) return;
+    line_ = &line;
+    reader_.decode(line, *this);
+  }
+
+  void on_clock(std::string_view src, const ClockLine& line) override {
+    if (src == writer().src && line.error_ns >= 0) clock_error_ns_ = line.error_ns;
+  }
+
+  void on_op(std::string_view src, const OpLine& line) override {
+    if (line.type != OpLine::Type::kOp || line.order < next_ || src != writer().src) return;
+    Op op = make_op(line, clock_error_ns_);
+    if (!placement_.place(line.key, op)) return on_damage(line_->start.line, "it contradicts its `comm` line");
+    if (op.order == next_) {
+      out_->push_back(op);
+      ++next_;
+      if (!early_.empty()) release(false);
+    } else {
+      early_.push_back(op);
+      std::push_heap(early_.begin(), early_.end(), later);
+    }
+  }
+
+  // The first pass may have counted the line by its first keys; it must not be waited for.
+  void on_damage(int64_t line, std::string_view cause) override {
+    OwnLineHead head;
+    if (read_own_head(line_->text, head) && !head.pending && head.src == writer().src) unreadable_.add(head.order);
+    reader_.report(line, cause);
+  }
+
+  static bool later(const Op& a, const Op& b) { return a.order > b.order; }
+
+  // Moves on for as long as the next operation is at hand, or will not come.
+  void release(bool no_more_lines) {
+    for (;;) {
+      while (!early_.empty() && early_.front().order <= next_) {
+        std::pop_heap(early_.begin(), early_.end(), later);
+        if (early_.back().order == next_) {
+          out_->push_back(early_.back());
+          ++next_;
+        }
+        early_.pop_back();
+      }
+      if (!pass_next(no_more_lines)) return;
+    }
+  }
+
+  bool pass_next(bool no_more_lines) {
+    if (const auto found = writer().displaced.find(next_); found != writer().displaced.end())
+      return give(found->second);
+    const auto pending = writer().pending.lower_bound(next_);
+    const int64_t next_pending = pending == writer().pending.end() ? INT64_MAX : pending->first;
+    if (next_pending == next_) return !may_still_change(pending->second.op.call_ns) && give(pending->second);
+    int64_t next_known = std::min(writer().finished.next(next_), next_pending);
+    if (next_known == next_) {
+      if (!no_more_lines && !unreadable_.contains(next_)) return false;
+      next_known = next_ + 1;
+    } else if (next_known == INT64_MAX || (next_ >= writer().settled_calls && may_still_change(writer().last_ns))) {
+      return false;
+    }
+    next_ = next_known;
+    return true;
+  }
+
+  bool may_still_change(int64_t since_ns) const {
+    constexpr int64_t kPatienceNs = 5'000'000'000;
+    if (!follow_ || writer().last_heartbeat.end) return false;
+    const HeartbeatLine& beat = writer().last_heartbeat;
+    const int64_t wall_step_ns = beat.unix_ns >= 0 && beat.time_ns >= 0 ? beat.unix_ns - beat.time_ns : 0;
+    return std::max(unix_now_ns() - wall_step_ns, writer().last_ns) - since_ns < kPatienceNs;
+  }
+
+  bool give(LooseOp loose) {
+    if (placement_.place(loose.key, loose.op)) out_->push_back(loose.op);
+    ++next_;
+    return true;
+  }
+
+  const Placement& placement_;
+  PieceReader reader_;
+  bool follow_;
+  int64_t next_ = 0;
+  int64_t clock_error_ns_ = 0;
+  std::vector<Op> early_;  // a heap by `order`
+  OrderSet unreadable_;
+  std::vector<Op>* out_ = nullptr;
+  const TextLine* line_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<OpCursor> open_trace_cursor(const Placement& placement, DamageLog& damage, bool follow) {
+  return std::make_unique<TraceCursor>(placement, damage, follow);
+}
+
+}  // namespace nccl_profiler

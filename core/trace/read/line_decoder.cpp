@@ -1,0 +1,289 @@
+#include "core/trace/read/line_decoder.h"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "core/trace/operations.h"
+#include "core/trace/read/own_line.h"
+
+namespace nccl_profiler {
+namespace {
+
+static_assert(kLinePadding >= simdjson::SIMDJSON_PADDING);
+
+// The keys of one line. The first that is wrong makes the line damaged.
+class Keys {
+ public:
+  explicit Keys(simdjson::dom::object object) : object_(object) {}
+
+  // Tools that read numbers as doubles write large ones with an exponent.
+  int64_t number(std::string_view key, int64_t fallback = kAbsent, int64_t largest = kLargestNumber) {
+    simdjson::dom::element value;
+    if (!find(key, value)) return fallback;
+    int64_t whole = 0;
+    double real = 0;
+    if (value.get(whole) != simdjson::SUCCESS) {
+      if (value.get(real) != simdjson::SUCCESS) return wrong(key, "is not a number"), fallback;
+      whole = static_cast<int64_t>(std::clamp(real, -9e18, 9e18));
+    }
+    if (whole > largest || whole < (key == "drift_ppb" ? -largest : 0)) return wrong(key, "is out of range"), fallback;
+    return whole;
+  }
+
+  template <typename T>
+  T get(std::string_view key, std::string_view complaint) {
+    simdjson::dom::element value;
+    T content{};
+    if (find(key, value) && value.get(content) != simdjson::SUCCESS) wrong(key, complaint);
+    return content;
+  }
+  std::string_view word(std::string_view key) { return get<std::string_view>(key, "is not a string"); }
+  std::string text(std::string_view key) { return std::string(word(key)); }
+  bool flag(std::string_view key) { return get<bool>(key, "is not true or false"); }
+  int64_t rank(std::string_view key) { return number(key, kAbsent, kLargestRank); }
+  int64_t amount(std::string_view key) { return number(key, 0, kLongestDuration); }
+
+  // For numbers that are only passed on, and may use all 64 bits.
+  uint64_t opaque(std::string_view key, uint64_t fallback) {
+    uint64_t value = 0;
+    return object_[key].get(value) == simdjson::SUCCESS ? value : fallback;
+  }
+
+  uint64_t hex(std::string_view key) {
+    const std::string_view digits = word(key);
+    const char* end = digits.data() + digits.size();
+    uint64_t value = 0;
+    if (digits.empty()) return 0;
+    if (!digits.starts_with("0x") || digits.size() > 18 ||
+        std::from_chars(digits.data() + 2, end, value, 16).ptr != end)
+      wrong(key, "is not 0x and 16 hex digits");
+    return value;
+  }
+
+  CommKey comm() { return require("comm"), CommKey{hex("comm"), number("comm_n", 0)}; }
+
+  std::map<std::string, std::string> texts(std::string_view key) {
+    std::map<std::string, std::string> texts;
+    simdjson::dom::object inner;
+    if (object_[key].get(inner) != simdjson::SUCCESS) return texts;
+    for (const auto [name, value] : inner)
+      if (std::string_view text; value.get(text) == simdjson::SUCCESS) texts.emplace(name, text);
+    return texts;
+  }
+
+  void require(std::string_view key) {
+    if (simdjson::dom::element value; !find(key, value)) wrong(key, "is missing");
+  }
+  const std::string& damage() const { return damage_; }
+
+ private:
+  bool find(std::string_view key, simdjson::dom::element& value) {
+    return object_[key].get(value) == simdjson::SUCCESS && !value.is_null();
+  }
+  void wrong(std::string_view key, std::string_view complaint) {
+    if (damage_.empty()) damage_.append("\"").append(key).append("\" ").append(complaint);
+  }
+
+  simdjson::dom::object object_;
+  std::string damage_;
+};
+
+HeaderLine header_line(Keys& keys) {
+  keys.require("format");
+  return {.format = keys.number("format"),
+          .part = keys.number("part", 0),
+          .time_ns = keys.number("time_ns"),
+          .mono_ns = keys.number("mono_ns"),
+          .rank = keys.rank("rank"),
+          .world_size = keys.rank("world_size"),
+          .local_rank = keys.rank("local_rank"),
+          .pid = keys.number("pid"),
+          .device = keys.number("device"),
+          .abi = keys.number("abi"),
+          .launcher = keys.text("launcher"),
+          .rendezvous = keys.text("rendezvous"),
+          .job = keys.text("job"),
+          .host = keys.text("host"),
+          .node = keys.text("node"),
+          .gpu_uuid = keys.text("gpu_uuid"),
+          .gpu_pci = keys.text("gpu_pci"),
+          .gpu_name = keys.text("gpu_name"),
+          .nccl_version = keys.text("nccl_version"),
+          .profiler_version = keys.text("profiler_version"),
+          .level = keys.text("level"),
+          .settings = keys.texts("settings")};
+}
+
+CommLine comm_line(Keys& keys) {
+  keys.require("comm_rank");
+  return {.key = keys.comm(),
+          .comm_rank = keys.rank("comm_rank"),
+          .comm_size = keys.rank("comm_size"),
+          .nodes = keys.rank("nodes"),
+          .time_ns = keys.number("time_ns"),
+          .context = keys.hex("context"),
+          .name = keys.text("name")};
+}
+
+OpLine op_line(Keys& keys, OpLine::Type type) {
+  if (type != OpLine::Type::kCapture) keys.require("order");
+  const std::string_view state = keys.word("state");
+  const State usual = type == OpLine::Type::kPending ? State::kEnqueued : State::kDone;
+  const auto raw = [&](std::string_view key) { return std::max(kAbsent, static_cast<int64_t>(keys.opaque(key, -1))); };
+  return {.type = type,
+          .state = state.empty() ? usual : parse_state(state).value_or(State::kUnknown),
+          .connecting = keys.flag("connecting"),
+          .partial = keys.flag("partial"),
+          .repaired = keys.flag("repaired"),
+          .key = keys.comm(),
+          .order = keys.number("order"),
+          .seq = keys.number("seq"),
+          .comm_rank = keys.number("comm_rank"),
+          .comm_size = keys.number("comm_size"),
+          .count = keys.number("count"),
+          .bytes = keys.number("bytes"),
+          .peer = keys.number("peer"),
+          .root = keys.number("root"),
+          .channels = keys.number("channels"),
+          .stream = keys.number("stream"),
+          .kernel = keys.number("kernel"),
+          .graph = keys.number("graph"),
+          .call_ns = keys.number("call_ns"),
+          .start_ns = keys.number("start_ns"),
+          .dur_ns = keys.number("dur_ns"),
+          .seen_start_ns = keys.number("seen_start_ns"),
+          .seen_end_ns = keys.number("seen_end_ns"),
+          .raw_start = raw("raw_start"),
+          .raw_end = raw("raw_end"),
+          .tag = keys.opaque("tag", 0),
+          .op = keys.word("op"),
+          .dtype = keys.word("dtype"),
+          .algo = keys.word("algo"),
+          .proto = keys.word("proto"),
+          .variant = keys.word("variant"),
+          .untimed = keys.word("untimed")};
+}
+
+NetLine net_line(Keys& keys) {
+  const uint64_t context = keys.hex("context");
+  return {.key = context == 0 ? CommKey{keys.hex("comm"), keys.number("comm_n", 0)} : CommKey{},
+          .context = context,
+          .order = keys.number("order"),
+          .peer = keys.rank("peer"),
+          .channel = keys.rank("channel"),
+          .send = keys.word("dir") == "send",
+          .bytes = keys.amount("bytes"),
+          .steps = keys.amount("steps"),
+          .open_steps = keys.amount("open_steps"),
+          .gpu_wait_ns = keys.amount("gpu_wait_ns"),
+          .peer_wait_ns = keys.amount("peer_wait_ns"),
+          .wire_ns = keys.amount("wire_ns"),
+          .time_ns = keys.number("time_ns"),
+          .waiting = keys.word("waiting")};
+}
+
+ClockLine clock_line(Keys& keys) {
+  return {keys.number("time_ns"),      static_cast<int64_t>(keys.opaque("gpu_ns", -1)),
+          keys.number("mono_ns"),      keys.number("unix_ns"),
+          keys.number("drift_ppb", 0), keys.number("error_ns")};
+}
+
+LostLine lost_line(Keys& keys) {
+  return {keys.number("first_order"), keys.number("last_order"), keys.amount("ops"),
+          keys.amount("records"),     keys.number("time_ns"),    keys.text("reason")};
+}
+
+std::string_view damage_of(const OpLine& line) {
+  if (line.op.empty()) return "\"op\" is missing";
+  if (line.comm_rank < 0) return "\"comm_rank\" is missing";
+  if (std::max({line.comm_rank, line.comm_size, line.peer, line.root}) > kLargestRank) return "a rank is out of range";
+  if (line.dur_ns > kLongestDuration) return "\"dur_ns\" is out of range";
+  return {};
+}
+
+}  // namespace
+
+struct LineDecoder::Parser {
+  simdjson::dom::parser json;
+  std::string damage;
+
+  // False if the text is not a whole JSON object.
+  bool decode(std::string_view text, const std::string& file, TraceVisitor& visitor) {
+    OwnLineHead head;
+    if (OpLine line; read_own_head(text, head) && read_own_line(head, line)) {
+      if (const std::string_view cause = damage_of(line); cause.empty()) {
+        visitor.on_op(head.src, line);
+      } else {
+        damage = cause;
+      }
+      return true;
+    }
+    simdjson::dom::object object;
+    if (json.parse(text.data(), text.size(), false).get(object) != simdjson::SUCCESS) return false;
+    Keys keys(object);
+    visit(keys, file, visitor);
+    return true;
+  }
+
+  void visit(Keys& keys, const std::string& file, TraceVisitor& visitor) {
+    keys.require("type");
+    const std::string_view type = keys.word("type"), src = keys.word("src");
+    damage = keys.damage();
+    const auto give = [&]<typename Line>(void (TraceVisitor::*handler)(std::string_view, const Line&),
+                                         const Line& line) {
+      keys.require("src");
+      damage = keys.damage();
+      if constexpr (std::is_same_v<Line, OpLine>)
+        if (damage.empty()) damage = damage_of(line);
+      if (damage.empty()) (visitor.*handler)(src, line);
+    };
+    if (type == "op") return give(&TraceVisitor::on_op, op_line(keys, OpLine::Type::kOp));
+    if (type == "pending") return give(&TraceVisitor::on_op, op_line(keys, OpLine::Type::kPending));
+    if (type == "capture") return give(&TraceVisitor::on_op, op_line(keys, OpLine::Type::kCapture));
+    if (type == "net") return give(&TraceVisitor::on_net, net_line(keys));
+    if (type == "clock") return give(&TraceVisitor::on_clock, clock_line(keys));
+    if (type == "comm") return give(&TraceVisitor::on_comm, comm_line(keys));
+    if (type == "comm_end") return give(&TraceVisitor::on_comm_end, CommEndLine{keys.comm(), keys.number("time_ns")});
+    if (type == "lost") return give(&TraceVisitor::on_lost, lost_line(keys));
+    if (type == "note")
+      return give(&TraceVisitor::on_note, NoteLine{keys.number("time_ns"), keys.text("code"), keys.text("message")});
+    if (type == "heartbeat" || type == "end") {
+      return give(&TraceVisitor::on_heartbeat,
+                  HeartbeatLine{type == "end", keys.number("time_ns"), keys.number("unix_ns"), keys.number("calls")});
+    }
+    if (type != "header") return;
+    if (const int64_t format = keys.number("format"); format > kFormatVersion && !src.empty()) {
+      throw InputError(file + ": the trace has format version " + std::to_string(format) +
+                       ", and this release reads up to " + std::to_string(kFormatVersion) + ". Upgrade nccl-profiler.");
+    }
+    give(&TraceVisitor::on_header, header_line(keys));
+  }
+};
+
+LineDecoder::LineDecoder() : parser_(std::make_unique<Parser>()) {}
+LineDecoder::~LineDecoder() = default;
+
+LineDecoder& thread_decoder() {
+  thread_local LineDecoder decoder;
+  return decoder;
+}
+
+std::string& thread_buffer() {
+  thread_local std::string buffer;
+  return buffer;
+}
+
+void LineDecoder::decode(const TextLine& line, const std::string& file, TraceVisitor& visitor) {
+  parser_->damage.clear();
+  if (!parser_->decode(line.text, file, visitor)) {
+    // Where files were concatenated, a whole line may follow a cut-off one.
+    const size_t inner = line.text.rfind(R"({"type":")");
+    if (inner != 0 && inner != std::string_view::npos) parser_->decode(line.text.substr(inner), file, visitor);
+    if (!line.cut_off) parser_->damage = "not a whole JSON object";
+  }
+  if (!parser_->damage.empty()) visitor.on_damage(line.start.line, parser_->damage);
+}
+
+}  // namespace nccl_profiler

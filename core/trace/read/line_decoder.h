@@ -1,0 +1,30 @@
+// Turns the text of a line into the record it stands for.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/trace/read/line_reader.h"
+#include "nccl_profiler/reader.h"
+
+namespace nccl_profiler {
+
+class LineDecoder {
+ public:
+  LineDecoder();
+  ~LineDecoder();
+
+  // Calls one of the visitor's functions, or none for a type that this release does not know.
+  // Throws InputError, naming `file`, for a newer format version.
+  void decode(const TextLine& line, const std::string& file, TraceVisitor& visitor);
+
+ private:
+  struct Parser;
+  std::unique_ptr<Parser> parser_;
+};
+
+// One for each thread, so that a thousand files need no more than the cores do.
+LineDecoder& thread_decoder();
+std::string& thread_buffer();
+
+}  // namespace nccl_profiler
