@@ -1,23 +1,14 @@
 #include "core/analysis/delays.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace nccl_profiler {
 namespace {
 
 constexpr size_t kMostEdges = 16;
-constexpr size_t kSendsRemembered = 32;
+constexpr size_t kLargestPairBatch = 8;  // a larger one is an all-to-all or the like
 constexpr size_t kRecordsOfFilling = 5;
-constexpr float kSmallestPairShare = 1.0F / 8;  // below it, the pair is a piece of an all-to-all
-
-// The wait of the whole kernel, where the operation has only its share.
-int64_t whole_wait(const Op& op) {
-  if (op.wait_ns <= 0) return 0;
-  return op.share > 0 && op.share < 1 ? static_cast<int64_t>(static_cast<double>(op.wait_ns) / op.share) : op.wait_ns;
-}
-
-// A replay's "call" is a node of the graph itself.
-bool call_time_tells(const Op& op) { return op.call_ns != kAbsent && op.graph == kAbsent; }
 
 uint64_t role_bit(const Job& job, const Op& op) {
   const int size = op.comm < 0 ? 0 : job.comms[op.comm].size();
@@ -30,124 +21,165 @@ uint64_t role_bit(const Job& job, const Op& op) {
 }  // namespace
 
 DelayTracker::DelayTracker(const Job& job, std::function<void(const Delay&)> on_delay)
-    : job_(job), on_delay_(std::move(on_delay)), ranks_(job.ranks.size()), comms_(job.comms.size()) {}
+    : job_(job),
+      on_delay_(std::move(on_delay)),
+      ranks_(job.ranks.size()),
+      comms_(job.comms.size()),
+      half_pairs_(std::bit_ceil(4 * job.ranks.size() + 256), {kAbsent, {}}) {}
 
-DelayTracker::Reading DelayTracker::reading_at(const Op& op, int64_t start_ns, int64_t call_ns) const {
-  const RankState& state = ranks_[op.rank];
-  Reading reading = state.reading;
-  if (state.busy_until_ns == kAbsent || start_ns <= state.busy_until_ns) return reading;
-  const int64_t gap_ns = start_ns - state.busy_until_ns;
-  const std::vector<Gap>& lost = job_.ranks[op.rank].gaps;
-  if (state.connecting || op.seq == 0) {
-    reading.setup_ns += gap_ns;
-  } else if (state.after_untimed || (state.next_gap < lost.size() && lost[state.next_gap].first_order < op.order)) {
-    reading.unseen_ns += gap_ns;
-  } else {
-    reading.own_ns += gap_ns;
-    reading.host_ns += std::clamp<int64_t>(call_ns - state.busy_until_ns, 0, gap_ns);
+void DelayTracker::on_match(const Match& match) {
+  if (match.comm < 0 || match.ops.size() < 2 || is_p2p(match.op)) return;
+  std::vector<uint32_t>& used = comms_[match.comm].used;
+  const uint32_t use = static_cast<uint32_t>(match.op.id()) << 16 | match.ops[0]->algo.id();
+  const bool first_use = std::find(used.begin(), used.end(), use) == used.end();
+  if (first_use) used.push_back(use);
+
+  if (spare_gatherings_.empty()) {
+    spare_gatherings_.push_back(gatherings_.size());
+    gatherings_.emplace_back();
   }
-  return reading;
+  const size_t index = spare_gatherings_.back();
+  spare_gatherings_.pop_back();
+  Gathering& gathering = gatherings_[index];
+  gathering.arrivals.clear();
+  gathering = {match.id,  match.comm,       ends_together(match.op),
+               first_use, match.ops.size(), std::move(gathering.arrivals)};
+  for (const Op* op : match.ops) {
+    RankState& state = ranks_[op->rank];
+    if (!match.composite || op->order > state.last_order) {
+      state.expected.push_back({op->order, index});
+    } else {
+      const bool remembered = state.last_batch_orders.first <= op->order && op->order <= state.last_batch_orders.second;
+      arrive(index, remembered ? &state.last_batch : nullptr);
+    }
+  }
 }
 
 void DelayTracker::on_launch(const Launch& launch) {
   RankState& state = ranks_[launch.rank];
-  bool sends = false;
+  std::pair<int64_t, int64_t> orders = {INT64_MAX, kAbsent};
+  bool connecting = false;
   for (const Op& op : launch.ops) {
     state.role |= role_bit(job_, op);
-    state.connecting |= op.seq == 0;
-    sends |= op.op == kSend;
+    connecting |= op.seq == 0;
+    orders = {std::min(orders.first, op.order), std::max(orders.second, op.order)};
   }
+  const auto here = [&](const RankState::Expected& expected) {
+    return orders.first <= expected.order && expected.order <= orders.second &&
+           gatherings_[expected.gathering].comm == launch.comm;
+  };
+  for (const RankState::Expected& expected : state.expected)
+    connecting |= here(expected) && gatherings_[expected.gathering].first_use;
+  state.last_order = std::max(state.last_order, orders.second);
+  advance_reading(state, launch, connecting);
+
+  const Op& first = launch.ops.front();
+  const Arrival arrival{.rank = launch.rank,
+                        .comm_rank = first.comm_rank,
+                        .waited_for = launch.waited_for,
+                        // A replay's "call" is a node of the graph itself.
+                        .call_time_tells = launch.call_ns != kAbsent && first.graph == kAbsent,
+                        .time_ns = launch.start_ns,
+                        .wait_ns = launch.wait_ns,
+                        .reading = state.reading};
+  std::erase_if(state.expected, [&](const RankState::Expected& expected) {
+    if (!here(expected)) return false;
+    arrive(expected.gathering, &arrival);
+    return true;
+  });
+  if (!is_p2p(first.op)) return;
+  state.last_batch = arrival;
+  state.last_batch_orders = orders;
+  if (launch.ops.size() > kLargestPairBatch) return;
+  for (const Op& op : launch.ops)
+    if (is_p2p(op.op) && op.match >= 0 && op.timed()) arrive_at_pair(op, arrival);
+}
+
+void DelayTracker::advance_reading(RankState& state, const Launch& launch, bool connecting) {
+  const std::vector<Gap>& lost = job_.ranks[launch.rank].gaps;
+  const bool after_loss = state.next_gap < lost.size() && lost[state.next_gap].first_order < state.last_order;
+  while (state.next_gap < lost.size() && lost[state.next_gap].last_order < state.last_order) ++state.next_gap;
+
   // An untimed kernel cannot start before its call, so the time until then is still the rank's own.
   const bool timed = launch.start_ns != kAbsent;
-  const Op& last = launch.ops.back();
-  state.reading = reading_at(last, timed ? launch.start_ns : launch.call_ns, launch.call_ns);
+  const int64_t gap_ns = (timed ? launch.start_ns : launch.call_ns) - state.busy_until_ns;
+  if (state.busy_until_ns != kAbsent && gap_ns > 0) {
+    if (connecting) {
+      state.reading.setup_ns += gap_ns;
+    } else if (state.after_untimed || after_loss) {
+      state.reading.unseen_ns += gap_ns;
+    } else {
+      state.reading.own_ns += gap_ns;
+      state.reading.host_ns += std::clamp<int64_t>(launch.call_ns - state.busy_until_ns, 0, gap_ns);
+    }
+  }
   state.busy_until_ns = std::max(state.busy_until_ns, timed ? launch.end_ns : launch.call_ns);
-  state.after_untimed = !timed;
-  state.connecting = false;
-
-  const std::vector<Gap>& lost = job_.ranks[launch.rank].gaps;
-  while (state.next_gap < lost.size() && lost[state.next_gap].last_order < last.order) ++state.next_gap;
-  if (sends && timed) {
-    state.sent.resize(kSendsRemembered);
-    state.sent[state.sends++ % kSendsRemembered] = {launch.start_ns, state.reading};
-  }
+  // A send to self has no stamps, and waits for nobody.
+  state.after_untimed = std::any_of(launch.ops.begin(), launch.ops.end(), [](const Op& op) {
+    return !op.timed() && (!is_p2p(op.op) || op.peer != op.comm_rank);
+  });
 }
 
-void DelayTracker::on_match(const Match& match) {
-  if (match.comm < 0 || match.ops.size() < 2) return;
-  if (is_p2p(match.op)) {
-    on_pair(*match.ops[0], *match.ops[1]);
-  } else {
-    on_collective(match);
+void DelayTracker::arrive(size_t index, const Arrival* arrival) {
+  Gathering& gathering = gatherings_[index];
+  if (arrival != nullptr && arrival->time_ns != kAbsent && arrival->comm_rank >= 0 &&
+      arrival->comm_rank < job_.comms[gathering.comm].size()) {
+    gathering.arrivals.push_back(*arrival);
   }
+  if (--gathering.missing > 0) return;
+  if (!gathering.arrivals.empty()) close(gathering);
+  spare_gatherings_.push_back(index);
 }
 
-void DelayTracker::on_collective(const Match& match) {
-  CommState& comm = comms_[match.comm];
-  const uint32_t use = static_cast<uint32_t>(match.op.id()) << 16 | match.ops[0]->algo.id();
-  const bool first_use = std::find(comm.used.begin(), comm.used.end(), use) == comm.used.end();
-  if (first_use) comm.used.push_back(use);
-  comm.marks.resize(job_.comms[match.comm].members.size());
-
-  // After a Broadcast or Reduce the ranks need not be level, so the comparison goes on from the earlier mark.
-  const bool levels = ends_together(match.op) || comm.last_match == kAbsent;
-  const auto usable = [&](const Op* op) {
-    return op->timed() && static_cast<size_t>(op->comm_rank) < comm.marks.size();
-  };
-  arrivals_.clear();
-  bool any_usable = false;
-  for (const Op* op : match.ops) {
-    RankState& state = ranks_[op->rank];
-    state.connecting |= first_use;
-    if (!usable(op)) continue;
-    any_usable = true;
-    Mark& mark = comm.marks[op->comm_rank];
-    const Reading now = reading_at(*op, op->start_ns, op->call_ns);
-    const Reading& then = mark.reading;
-    if (!first_use && mark.match != kAbsent && mark.match == comm.last_match && op->wait_ns != kAbsent) {
-      const int64_t own_ns = now.own_ns - then.own_ns;
-      arrivals_.push_back({op, own_ns, own_ns + now.unseen_ns - then.unseen_ns + now.setup_ns - then.setup_ns,
-                           now.host_ns - then.host_ns, whole_wait(*op), state.blamed_ns[0] - mark.blamed_ns});
-    }
-    if (levels || mark.match == kAbsent) {
-      mark.match = levels ? match.id : kAbsent;
-      mark.reading = now;
-    }
+void DelayTracker::close(const Gathering& gathering) {
+  CommState& comm = comms_[gathering.comm];
+  comm.marks.resize(job_.comms[gathering.comm].members.size());
+  laps_.clear();
+  for (const Arrival& arrival : gathering.arrivals) {
+    const Mark& mark = comm.marks[arrival.comm_rank];
+    if (gathering.first_use || mark.match == kAbsent || mark.match != comm.last_match || arrival.wait_ns == kAbsent)
+      continue;
+    const Reading &now = arrival.reading, &then = mark.reading;
+    const int64_t own_ns = now.own_ns - then.own_ns;
+    laps_.push_back({&arrival, own_ns, own_ns + now.unseen_ns - then.unseen_ns + now.setup_ns - then.setup_ns,
+                     now.host_ns - then.host_ns, arrival.wait_ns, ranks_[arrival.rank].blamed_ns[0] - mark.blamed_ns});
   }
-  if (arrivals_.size() >= 2) compare_arrivals(match.comm);
-  if (!levels || !any_usable) return;
-  comm.last_match = match.id;
-  for (const Op* op : match.ops)
-    if (usable(op)) comm.marks[op->comm_rank].blamed_ns = ranks_[op->rank].blamed_ns[0];
+  if (laps_.size() >= 2) compare_laps(gathering.comm);
+
+  // After a Broadcast or Reduce the ranks need not be level, so the comparison goes on from the earlier marks.
+  if (!gathering.levels && !gathering.first_use) return;
+  comm.last_match = gathering.match;
+  for (const Arrival& arrival : gathering.arrivals)
+    comm.marks[arrival.comm_rank] = {gathering.match, arrival.reading, ranks_[arrival.rank].blamed_ns[0]};
 }
 
 // The lower and the upper one.
-std::pair<int64_t, int64_t> DelayTracker::medians(int64_t Arrival::*member) {
+std::pair<int64_t, int64_t> DelayTracker::medians(int64_t Lap::*member) {
   scratch_.clear();
-  for (const Arrival& arrival : arrivals_) scratch_.push_back(arrival.*member);
+  for (const Lap& lap : laps_) scratch_.push_back(lap.*member);
   const auto upper = scratch_.begin() + static_cast<ptrdiff_t>(scratch_.size() / 2);
   std::nth_element(scratch_.begin(), upper, scratch_.end());
   return {scratch_.size() % 2 == 1 ? *upper : *std::max_element(scratch_.begin(), upper), *upper};
 }
 
-void DelayTracker::compare_arrivals(int comm) {
+void DelayTracker::compare_laps(int comm) {
   int64_t least_wait_ns = INT64_MAX, most_wait_ns = 0;
-  for (const Arrival& arrival : arrivals_) {
-    ranks_[arrival.op->rank].compared[0] = true;
-    least_wait_ns = std::min(least_wait_ns, arrival.wait_ns);
-    most_wait_ns = std::max(most_wait_ns, arrival.wait_ns);
+  for (const Lap& lap : laps_) {
+    ranks_[lap.arrival->rank].compared[0] = true;
+    least_wait_ns = std::min(least_wait_ns, lap.wait_ns);
+    most_wait_ns = std::max(most_wait_ns, lap.wait_ns);
   }
   if (most_wait_ns - least_wait_ns < kSmallestNs) return;
 
-  const auto [low_own_ns, high_own_ns] = medians(&Arrival::most_own_ns);
-  const auto [low_wait_ns, high_wait_ns] = medians(&Arrival::wait_ns);
+  const auto [low_own_ns, high_own_ns] = medians(&Lap::most_own_ns);
+  const auto [low_wait_ns, high_wait_ns] = medians(&Lap::wait_ns);
   int64_t usual_host_ns = kAbsent;
-  for (const Arrival& arrival : arrivals_) {
-    const Op& op = *arrival.op;
-    Delay delay{.rank = op.rank, .comm = comm, .time_ns = op.start_ns};
-    const int64_t late_ns = high_wait_ns - arrival.wait_ns;
-    const int64_t excess_ns = arrival.own_ns - low_own_ns;
-    const int64_t early_ns = std::min(arrival.wait_ns - low_wait_ns, high_own_ns - arrival.most_own_ns);
+  for (const Lap& lap : laps_) {
+    const Arrival& arrival = *lap.arrival;
+    Delay delay{.rank = arrival.rank, .comm = comm, .time_ns = arrival.time_ns};
+    const int64_t late_ns = high_wait_ns - lap.wait_ns;
+    const int64_t excess_ns = lap.own_ns - low_own_ns;
+    const int64_t early_ns = std::min(lap.wait_ns - low_wait_ns, high_own_ns - lap.most_own_ns);
     if (early_ns >= kSmallestNs) {
       delay.ns = -early_ns;
       on_delay_(delay);
@@ -155,72 +187,69 @@ void DelayTracker::compare_arrivals(int comm) {
     // Where most of its lateness is not its own, it waited elsewhere, and being quicker would have gained nothing.
     if (std::min(late_ns, excess_ns) < kSmallestNs || 2 * excess_ns < late_ns) continue;
     delay.ns = std::min(late_ns, excess_ns);
-    delay.new_ns = std::clamp<int64_t>(excess_ns - arrival.blamed_ns, 0, late_ns);
-    if (call_time_tells(op)) {
-      if (usual_host_ns == kAbsent) usual_host_ns = medians(&Arrival::host_ns).first;
-      delay.host_ns = std::clamp<int64_t>(arrival.host_ns - usual_host_ns, 0, delay.new_ns);
+    delay.new_ns = std::clamp<int64_t>(excess_ns - lap.blamed_ns, 0, late_ns);
+    if (arrival.call_time_tells) {
+      if (usual_host_ns == kAbsent) usual_host_ns = medians(&Lap::host_ns).first;
+      delay.host_ns = std::clamp<int64_t>(lap.host_ns - usual_host_ns, 0, delay.new_ns);
     }
-    ranks_[op.rank].blamed_ns[0] += delay.new_ns;
+    ranks_[arrival.rank].blamed_ns[0] += delay.new_ns;
     on_delay_(delay);
   }
 }
 
-void DelayTracker::on_pair(const Op& send, const Op& recv) {
-  if (send.rank == recv.rank || !send.timed() || !recv.timed() || recv.share < kSmallestPairShare) return;
-  RankState& sender = ranks_[send.rank];
-  RankState& receiver = ranks_[recv.rank];
-
-  std::array<Reading, 2> now = {reading_at(send, send.start_ns, send.call_ns),
-                                reading_at(recv, recv.start_ns, recv.call_ns)};
-  if (send.start_ns < sender.busy_until_ns && sender.sends > 0) {
-    size_t age = 1;
-    const size_t known = std::min(sender.sends, kSendsRemembered);
-    while (age <= known && sender.sent[(sender.sends - age) % kSendsRemembered].start_ns > send.start_ns) ++age;
-    if (age > known) return;  // own time adds up, so a later message makes up for this one
-    now[0] = sender.sent[(sender.sends - age) % kSendsRemembered].reading;
+// Own time adds up, so if a half is overwritten before its other half comes, a later message makes up for it.
+void DelayTracker::arrive_at_pair(const Op& op, const Arrival& arrival) {
+  auto& [match, other] = half_pairs_[static_cast<size_t>(op.match) & (half_pairs_.size() - 1)];
+  if (match != op.match) {
+    match = op.match;
+    other = arrival;
+  } else if (other.rank != arrival.rank) {
+    compare_pair(op.comm, op.op == kSend ? arrival : other, op.op == kSend ? other : arrival);
   }
+}
 
+void DelayTracker::compare_pair(int comm, const Arrival& send, const Arrival& recv) {
+  RankState &sender = ranks_[send.rank], &receiver = ranks_[recv.rank];
   auto edge = std::find_if(receiver.incoming.begin(), receiver.incoming.end(),
-                           [&](const Edge& known) { return known.sender == send.rank && known.comm == recv.comm; });
+                           [&](const Edge& known) { return known.sender == send.rank && known.comm == comm; });
   const bool is_new = edge == receiver.incoming.end();
   if (is_new) {
     if (receiver.incoming.size() == kMostEdges) return;
-    edge = receiver.incoming.insert(edge, {.comm = recv.comm, .sender = send.rank});
+    edge = receiver.incoming.insert(edge, {.comm = comm, .sender = send.rank});
   }
-  std::array<Edge::End, 2>& ends = edge->ends;
-  if (is_new || now[0].setup_ns != ends[0].last.setup_ns || now[1].setup_ns != ends[1].last.setup_ns) {
-    ends[0] = {.last = now[0], .blamed_ns = sender.blamed_ns[1]};
-    ends[1] = {.last = now[1], .blamed_ns = receiver.blamed_ns[1]};
+  auto& [from, to] = edge->ends;
+  if (is_new || send.reading.setup_ns != from.last.setup_ns || recv.reading.setup_ns != to.last.setup_ns) {
+    from = {.last = send.reading, .blamed_ns = sender.blamed_ns[1]};
+    to = {.last = recv.reading, .blamed_ns = receiver.blamed_ns[1]};
     return;
   }
 
   sender.compared[1] = receiver.compared[1] = true;
-  ends[0].waited_for_ns += whole_wait(recv);
-  ends[1].waited_for_ns += whole_wait(send);
-  const std::array<Reading, 2> then = {ends[0].last, ends[1].last};
-  for (int end = 0; end < 2; ++end) {
-    const Reading &peer_now = now[1 - end], &peer_then = then[1 - end];
-    advance_end(ends[end], end == 0 ? send : recv, now[end],
-                peer_now.own_ns + peer_now.unseen_ns - peer_then.own_ns - peer_then.unseen_ns,
-                peer_now.host_ns - peer_then.host_ns);
-  }
+  if (recv.waited_for == send.rank) from.waited_for_ns += std::max<int64_t>(recv.wait_ns, 0);
+  if (send.waited_for == recv.rank) to.waited_for_ns += std::max<int64_t>(send.wait_ns, 0);
+  const auto most_own_ns = [](const Reading& now, const Reading& then) {
+    return now.own_ns + now.unseen_ns - then.own_ns - then.unseen_ns;
+  };
+  const Reading sent_before = from.last;
+  advance_end(comm, from, send, most_own_ns(recv.reading, to.last), recv.reading.host_ns - to.last.host_ns);
+  advance_end(comm, to, recv, most_own_ns(send.reading, sent_before), send.reading.host_ns - sent_before.host_ns);
 }
 
-void DelayTracker::advance_end(Edge::End& end, const Op& op, const Reading& now, int64_t peer_own_ns,
+void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival, int64_t peer_own_ns,
                                int64_t peer_host_ns) {
-  end.behind_ns += now.own_ns - end.last.own_ns - peer_own_ns;
-  const int64_t host_ns = now.host_ns - end.last.host_ns - peer_host_ns;
-  end.last = now;
+  end.behind_ns += arrival.reading.own_ns - end.last.own_ns - peer_own_ns;
+  end.host_behind_ns += arrival.reading.host_ns - end.last.host_ns - peer_host_ns;
+  end.last = arrival.reading;
   if (end.behind_ns < kSmallestNs || end.waited_for_ns < kSmallestNs) return;
 
-  int64_t& blamed_ns = ranks_[op.rank].blamed_ns[1];
-  Delay delay{.rank = op.rank, .comm = op.comm, .evidence = Evidence::kPairs, .time_ns = op.start_ns};
+  int64_t& blamed_ns = ranks_[arrival.rank].blamed_ns[1];
+  Delay delay{.rank = arrival.rank, .comm = comm, .evidence = Evidence::kPairs, .time_ns = arrival.time_ns};
   delay.ns = std::min(end.behind_ns, end.waited_for_ns);
   delay.new_ns = std::clamp<int64_t>(end.behind_ns - (blamed_ns - end.blamed_ns), 0, delay.ns);
-  if (call_time_tells(op)) delay.host_ns = std::clamp<int64_t>(host_ns, 0, delay.new_ns);
+  if (arrival.call_time_tells) delay.host_ns = std::clamp<int64_t>(end.host_behind_ns, 0, delay.new_ns);
   blamed_ns += delay.new_ns;
   end.blamed_ns = blamed_ns;
-  end.behind_ns = end.waited_for_ns = 0;
+  end.behind_ns = end.host_behind_ns = end.waited_for_ns = 0;
 
   end.held.push_back(delay);
   end.drifting |= end.held.size() == kRecordsOfFilling;

@@ -50,12 +50,34 @@ class DelayTracker : public ReplaySink {
   uint64_t role(int rank) const { return ranks_[rank].role; }
 
  private:
+  // One rank reaching one operation.
+  struct Arrival {
+    int rank = kNoRank;
+    int comm_rank = kNoRank;
+    int waited_for = kNoRank;
+    bool call_time_tells = false;
+    int64_t time_ns = 0;
+    int64_t wait_ns = kAbsent;
+    Reading reading;
+  };
+
+  // A collective whose members' launches have not all been delivered.
+  struct Gathering {
+    int64_t match = 0;
+    int comm = -1;
+    bool levels = false;  // all members end it together
+    bool first_use = false;
+    size_t missing = 0;
+    std::vector<Arrival> arrivals;
+  };
+
   // The messages from one rank to another. In a pipeline the difference between their own times swings within each
   // step, which is the bubble. Only a difference beyond all earlier ones is a delay.
   struct Edge {
     struct End {
       Reading last;
       int64_t behind_ns = 0;  // minus its record so far
+      int64_t host_behind_ns = 0;
       int64_t waited_for_ns = 0;
       int64_t blamed_ns = 0;
       std::vector<Delay> held;  // the first records may only be the pipeline filling
@@ -67,22 +89,23 @@ class DelayTracker : public ReplaySink {
   };
 
   struct RankState {
+    struct Expected {
+      int64_t order = 0;
+      size_t gathering = 0;
+    };
     Reading reading;
     int64_t busy_until_ns = kAbsent;
+    int64_t last_order = kAbsent;
     std::array<int64_t, 2> blamed_ns{};  // by Evidence
     uint64_t role = 0;
     size_t next_gap = 0;
     bool after_untimed = false;
-    bool connecting = false;
     std::array<bool, 2> compared{};
+    std::vector<Expected> expected;
     std::vector<Edge> incoming;
-    // A Send can be matched after its launch was delivered.
-    struct Sent {
-      int64_t start_ns = kAbsent;
-      Reading reading;
-    };
-    std::vector<Sent> sent;
-    size_t sends = 0;
+    // An all-to-all is recognised only after some of its launches were delivered.
+    Arrival last_batch;
+    std::pair<int64_t, int64_t> last_batch_orders{kAbsent, kAbsent};
   };
 
   // A member, as of its communicator's last collective that ended on all ranks together.
@@ -96,23 +119,29 @@ class DelayTracker : public ReplaySink {
     std::vector<uint32_t> used;  // operations and algorithms: NCCL connects on the first use of each
     std::vector<Mark> marks;
   };
-  struct Arrival {
-    const Op* op = nullptr;
+  // A member's way from its mark to its arrival.
+  struct Lap {
+    const Arrival* arrival = nullptr;
     int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, blamed_ns = 0;
   };
 
-  Reading reading_at(const Op& op, int64_t start_ns, int64_t call_ns) const;
-  void on_collective(const Match& match);
-  void compare_arrivals(int comm);
-  std::pair<int64_t, int64_t> medians(int64_t Arrival::*member);
-  void on_pair(const Op& send, const Op& recv);
-  void advance_end(Edge::End& end, const Op& op, const Reading& now, int64_t peer_own_ns, int64_t peer_host_ns);
+  void advance_reading(RankState& state, const Launch& launch, bool connecting);
+  void arrive(size_t gathering, const Arrival* arrival);
+  void close(const Gathering& gathering);
+  void compare_laps(int comm);
+  std::pair<int64_t, int64_t> medians(int64_t Lap::*member);
+  void arrive_at_pair(const Op& op, const Arrival& arrival);
+  void compare_pair(int comm, const Arrival& send, const Arrival& recv);
+  void advance_end(int comm, Edge::End& end, const Arrival& arrival, int64_t peer_own_ns, int64_t peer_host_ns);
 
   const Job& job_;
   std::function<void(const Delay&)> on_delay_;
   std::vector<RankState> ranks_;
   std::vector<CommState> comms_;
-  std::vector<Arrival> arrivals_;
+  std::vector<Gathering> gatherings_;
+  std::vector<size_t> spare_gatherings_;
+  std::vector<std::pair<int64_t, Arrival>> half_pairs_;  // by Match::id, modulo their number
+  std::vector<Lap> laps_;
   std::vector<int64_t> scratch_;
 };
 
