@@ -1,4 +1,4 @@
-// The DIR and --job arguments that the analysing commands share.
+// The DIR, --job and --pytorch arguments that the analysing commands share. DIR may hold PyTorch's traces instead.
 #pragma once
 
 #include <memory>
@@ -6,14 +6,24 @@
 #include <vector>
 
 #include "core/cli/command.h"
+#include "core/job/pytorch/join.h"
 #include "core/job/trace_folder.h"
 
 namespace nccl_profiler {
 
 class Input {
  public:
+  // PyTorch's traces of the same run, and how they joined the job.
+  struct PyTorch {
+    std::string path;
+    std::vector<TorchTrace> traces;
+    Join join;
+  };
+
   // The shared flags, followed by the command's own.
   std::vector<Flag> flags(const std::vector<Flag>& own);
+  // The same, with a required argument in place of --pytorch.
+  std::vector<Flag> flags_with_pytorch_argument(const std::vector<Flag>& own);
 
   // The job that --job names, else the newest. Says so where there are several, prints the warnings about
   // the input, and throws InputError where there is no job.
@@ -22,13 +32,20 @@ class Input {
   std::vector<Job*> live_jobs(FolderOptions options = {});
 
   const std::string& path() const { return path_; }
+  const PyTorch& pytorch() const { return pytorch_; }
+  // Every trace that was read, of any job: no output may replace one.
+  std::vector<std::string> files() const;
 
  private:
   std::vector<Job*> select(FolderOptions options, bool all_live);
+  std::vector<Job>& read_jobs(FolderOptions options);
+  void join_pytorch(Job& job);
 
   std::string path_;
   std::string job_;
   std::unique_ptr<TraceFolder> folder_;
+  std::vector<Job> torch_jobs_;
+  PyTorch pytorch_;
 };
 
 // Of `jobs`, oldest first and not empty: the newest that `wanted` names by id or name, else the newest or,

@@ -1,0 +1,32 @@
+// A job in the formats of other viewers. docs/export.md describes each.
+#pragma once
+
+#include <vector>
+
+#include "core/job/replay.h"
+#include "core/text/output_file.h"
+
+namespace nccl_profiler {
+
+// The part of a job to export.
+struct Selection {
+  std::vector<bool> ranks;  // by global rank
+  Interval time = {0, INT64_MAX};
+
+  bool has_rank(int rank) const { return rank >= 0 && ranks[rank]; }
+  bool touches(int64_t start_ns, int64_t end_ns) const { return end_ns >= time.start_ns && start_ns <= time.end_ns; }
+};
+
+struct ExportResult {
+  int64_t ops = 0;       // written
+  int64_t left_out = 0;  // selected, but the format cannot hold them
+  int64_t runs = 0;      // for TensorBoard
+};
+
+ExportResult export_perfetto(const Job& job, const Selection& selection, OutputFile& out, const Progress& progress);
+ExportResult export_kineto(const Job& job, const Selection& selection, OutputFolder& out, const Progress& progress);
+// Takes no notice of `selection.time`: ranks cut at different calls would look like a mismatch.
+ExportResult export_flight_recorder(const Job& job, const Selection& selection, OutputFolder& out,
+                                    const Progress& progress);
+
+}  // namespace nccl_profiler

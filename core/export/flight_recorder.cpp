@@ -1,0 +1,202 @@
+// torchfrtrace reads only pickles. These hold plain data: nothing in them names a class or a function.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "core/export/export.h"
+#include "core/export/folder_buffers.h"
+#include "core/export/kernel_facts.h"
+#include "core/job/pytorch/torch_names.h"
+#include "core/text/words.h"
+
+namespace nccl_profiler {
+namespace {
+
+// Pickle protocol 2. Each function returns one value.
+namespace pickle {
+
+constexpr std::string_view kStart = "\x80\x02", kStop = ".", kNone = "N";
+constexpr std::string_view kOpenList = "](", kCloseList = "e", kOpenDict = "}(", kCloseDict = "u";
+
+std::string little_endian(std::string_view opcode, uint64_t number, int bytes) {
+  std::string out(opcode);
+  for (int i = 0; i < bytes; ++i) out += static_cast<char>(number >> (8 * i));
+  return out;
+}
+
+std::string integer(int64_t number) { return little_endian("\x8a\x08", number, 8); }
+std::string known(int64_t number) { return number < 0 ? std::string(kNone) : integer(number); }
+std::string boolean(bool flag) { return flag ? "\x88" : "\x89"; }
+// It must be valid UTF-8.
+std::string text(std::string_view value) { return little_endian("X", value.size(), 4).append(value); }
+std::string list(std::string_view items) { return fmt::format("{}{}{}", kOpenList, items, kCloseList); }
+
+std::string dict(std::initializer_list<std::pair<std::string_view, std::string>> members) {
+  std::string out(kOpenDict);
+  for (const auto& [name, value] : members) out += text(name) + value;
+  return out.append(kCloseDict);
+}
+
+}  // namespace pickle
+
+// torchfrtrace stops at any other name.
+std::string_view recorder_name(Name op) {
+  constexpr std::pair<Name, std::string_view> kNames[] = {{kAllReduce, "all_reduce"},
+                                                          {kAllGather, "_all_gather_base"},
+                                                          {kReduceScatter, "_reduce_scatter_base"},
+                                                          {kBroadcast, "broadcast"},
+                                                          {kReduce, "reduce"},
+                                                          {kAlltoAll, "all_to_all"},
+                                                          {kGather, "gather"},
+                                                          {kScatter, "scatter"}};
+  for (const auto& [ours, theirs] : kNames)
+    if (op == ours) return theirs;
+  return {};
+}
+
+class RecorderExport : public ReplaySink {
+ public:
+  RecorderExport(const Job& job, const Selection& selection, const OutputFolder& out)
+      : job_(job), buffers_(out), groups_(group_texts(job)) {
+    // Two communicators may be one group to PyTorch, and their calls are counted apart here.
+    std::map<std::pair<std::string, std::string>, int> uses;
+    for (GroupText& group : groups_)
+      if (const int earlier = uses[{group.name, group.ranks}]++; earlier > 0) group.name += fmt::format("-{}", earlier);
+    for (const Rank& rank : job.ranks) {
+      if (!rank.traced || !selection.has_rank(rank.rank)) continue;
+      Dump& dump = dumps_[rank.rank] = {buffers_.add(fmt::format("trace_{}", rank.rank))};
+      buffers_.write(dump.buffer,
+                     fmt::format("{}{}{}{}{}{}", pickle::kStart, pickle::kOpenDict, pickle::text("version"),
+                                 pickle::text("2.10"), pickle::text("entries"), pickle::kOpenList));
+    }
+  }
+
+  void on_launch(const Launch& launch) override {
+    const auto dump = dumps_.find(launch.rank);
+    if (dump == dumps_.end()) return;
+    // NCCL sorts the calls of a group; the recorder has them as the program made them.
+    std::vector<const Op*> ops;
+    for (const Op& op : launch.ops) ops.push_back(&op);
+    std::sort(ops.begin(), ops.end(), [](const Op* a, const Op* b) { return a->order < b->order; });
+    for (const Op* op : ops) {
+      if (is_p2p(op->op) && op->peer == op->comm_rank) continue;
+      const bool added = is_p2p(op->op) ? add_message(dump->second, *op) : add_collective(dump->second, *op);
+      ++(added ? result_.ops : result_.left_out);
+    }
+  }
+
+  ExportResult finish() {
+    for (auto& [rank, dump] : dumps_) {
+      for (const int comm : job_.ranks[rank].comms)
+        if (!groups_[comm].ranks.empty()) group_of_comm(dump, comm);
+      std::string config;
+      for (const auto& [name, group] : dump.groups) {
+        config += pickle::text(name) + pickle::dict({{"name", pickle::text(name)},
+                                                     {"desc", pickle::text(group.description)},
+                                                     {"ranks", pickle::text(group.ranks)}});
+      }
+      buffers_.write(dump.buffer,
+                     fmt::format("{}{}{}{}{}{}{}", pickle::kCloseList, pickle::text("pg_config"), pickle::kOpenDict,
+                                 config, pickle::kCloseDict, pickle::kCloseDict, pickle::kStop));
+    }
+    buffers_.flush();
+    return result_;
+  }
+
+ private:
+  struct Group {
+    std::string description, ranks;
+    int64_t id = 0, calls = 0;
+  };
+  using NamedGroup = std::pair<const std::string, Group>;
+  struct Dump {
+    size_t buffer = 0;
+    int64_t records = 0;
+    std::map<std::string, Group> groups;
+  };
+
+  static NamedGroup& group_named(Dump& dump, const std::string& name, std::string_view description,
+                                 const std::function<std::vector<int>()>& members) {
+    const auto [entry, added] = dump.groups.try_emplace(name);
+    if (!added) return *entry;
+    std::string ranks;
+    for (const int rank : members()) ranks += fmt::format("{}{}", ranks.empty() ? "" : ", ", rank);
+    entry->second = {printable(description), "[" + ranks + "]", std::ssize(dump.groups) - 1};
+    return *entry;
+  }
+
+  NamedGroup& group_of_comm(Dump& dump, int comm) const {
+    return group_named(dump, groups_[comm].name, groups_[comm].description, [&] { return ranks_of(job_.comms[comm]); });
+  }
+
+  bool add_collective(Dump& dump, const Op& op) {
+    if (groups_[op.comm].ranks.empty() || recorder_name(op.op).empty()) return false;
+    NamedGroup& group = group_of_comm(dump, op.comm);
+    add_entry(dump, op, group, recorder_name(op.op), ++group.second.calls);
+    return true;
+  }
+
+  // torchfrtrace expects every member of a group to join each entry, so each direction of a pair is a group.
+  bool add_message(Dump& dump, const Op& op) {
+    const int src = job_.src_rank(op), dst = job_.dst_rank(op);
+    if (src < 0 || dst < 0 || op.seq < 0) return false;
+    const GroupText& comm = groups_[op.comm];
+    const NamedGroup& group = group_named(dump, fmt::format("{} {}->{}", comm.name, src, dst), comm.description, [&] {
+      return std::vector{std::min(src, dst), std::max(src, dst)};
+    });
+    const int own = op.rank == std::min(src, dst) ? 0 : 1;
+    add_entry(dump, op, group,
+              op.op == kSend ? fmt::format("send {}->{}", own, 1 - own) : fmt::format("recv {}<-{}", own, 1 - own),
+              op.seq + 1);
+    return true;
+  }
+
+  void add_entry(Dump& dump, const Op& op, const NamedGroup& group, std::string_view name, int64_t number) {
+    using namespace pickle;
+    const BufferSizes sizes = buffer_sizes(job_.comms[op.comm], op);
+    const auto shapes = [](int64_t elements) { return list(list(elements < 0 ? "" : integer(elements))); };
+    const std::string_view dtype = dtype_to_torch(op.dtype);
+    const std::string dtypes = list(text(dtype.empty() ? printable(op.dtype.text()) : std::string(dtype)));
+    // Where NCCL shows no progress, any other state would be a mismatch with the ranks for which it does.
+    const bool completed = op.state == State::kDone || op.state == State::kUnknown;
+    const int64_t record = dump.records++;
+    buffers_.write(dump.buffer, dict({{"record_id", integer(record)},
+                                      {"pg_id", integer(group.second.id)},
+                                      {"process_group", list(text(group.first) + text(group.second.description))},
+                                      {"collective_seq_id", integer(number)},
+                                      {"p2p_seq_id", integer(is_p2p(op.op) ? number : 0)},
+                                      {"op_id", integer(number)},
+                                      {"is_p2p", boolean(is_p2p(op.op))},
+                                      {"profiling_name", text(fmt::format("nccl:{}", name))},
+                                      {"input_sizes", shapes(sizes.in)},
+                                      {"output_sizes", shapes(sizes.out)},
+                                      {"input_dtypes", dtypes},
+                                      {"output_dtypes", dtypes},
+                                      {"state", text(completed                      ? "completed"
+                                                     : op.state == State::kEnqueued ? "scheduled"
+                                                                                    : "started")},
+                                      {"retired", boolean(completed)},
+                                      {"time_created_ns", known(op.call_ns)},
+                                      {"time_discovered_started_ns", known(op.start_ns)},
+                                      {"time_discovered_completed_ns", known(completed ? op.end_ns() : kAbsent)},
+                                      {"frames", list("")}}));
+  }
+
+  const Job& job_;
+  FolderBuffers buffers_;
+  std::vector<GroupText> groups_;
+  std::map<int, Dump> dumps_;  // by rank
+  ExportResult result_;
+};
+
+}  // namespace
+
+ExportResult export_flight_recorder(const Job& job, const Selection& selection, OutputFolder& out,
+                                    const Progress& progress) {
+  RecorderExport sink(job, selection, out);
+  replay(job, {&sink}, progress);
+  return sink.finish();
+}
+
+}  // namespace nccl_profiler

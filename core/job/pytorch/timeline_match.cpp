@@ -1,0 +1,196 @@
+#include "core/job/pytorch/timeline_match.h"
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+namespace nccl_profiler {
+namespace {
+
+constexpr int kProbeLength = 32, kMostProbes = 32, kFewestHits = 3;
+constexpr int64_t kToleranceNs = 15'000, kResolutionNs = 500;
+constexpr int64_t kDriftDivisor = 10'000;    // 100 ppm
+constexpr int64_t kMostJumpNs = 5'000'000;   // when either side corrects its mapping of the GPU's timer
+constexpr int64_t kMostOverheadNs = 30'000;  // a kernel runs a little before NCCL's first stamp and after its last
+
+// In nats, how much a residual this small speaks for a pair.
+double evidence(int64_t residual_ns, int64_t tolerance_ns) {
+  return std::max(
+      0.0, std::log(static_cast<double>(tolerance_ns) / static_cast<double>(kResolutionNs + std::abs(residual_ns))));
+}
+
+class TimelineMatcher {
+ public:
+  TimelineMatcher(std::vector<Sighting> theirs, std::vector<Sighting> ours,
+                  const std::function<bool(int, int)>& can_pair)
+      : theirs_(std::move(theirs)), ours_(std::move(ours)), can_pair_(can_pair), taken_(ours_.size()) {
+    for (auto* side : {&theirs_, &ours_})
+      std::stable_sort(side->begin(), side->end(), [](auto& a, auto& b) { return a.time_ns < b.time_ns; });
+  }
+
+  std::vector<SightingPair> match() {
+    if (theirs_.empty() || ours_.empty()) return {};
+    const std::optional<Lock> lock = search_everywhere();
+    if (!lock) return match_by_clock();
+    follow(*lock, 1);
+    follow(*lock, -1);
+    // Another run of the same program may agree for a while, but not throughout.
+    const int64_t offset_ns = offset(*lock);
+    const int expected = ours_between(theirs_.front().time_ns - offset_ns, theirs_.back().time_ns - offset_ns);
+    return 2 * std::ssize(pairs_) >= expected ? pairs_ : std::vector<SightingPair>();
+  }
+
+ private:
+  // A pair, as positions in the sorted records, from which the next is predicted.
+  struct Lock {
+    int theirs = 0, ours = 0;
+  };
+  struct Hit {
+    int ours = -1;
+    double evidence = 0;
+    bool alone = true;
+  };
+
+  int64_t offset(Lock lock) const { return theirs_[lock.theirs].time_ns - ours_[lock.ours].time_ns; }
+  int64_t overhead(Lock lock) const { return theirs_[lock.theirs].dur_ns - ours_[lock.ours].dur_ns; }
+  int64_t drift(Lock lock, int i) const {
+    return std::abs(theirs_[i].time_ns - theirs_[lock.theirs].time_ns) / kDriftDivisor;
+  }
+  bool exists(int i) const { return i >= 0 && i < std::ssize(theirs_); }
+
+  int first_from(int64_t time_ns) const {
+    return static_cast<int>(
+        std::partition_point(ours_.begin(), ours_.end(), [&](auto& each) { return each.time_ns < time_ns; }) -
+        ours_.begin());
+  }
+  int ours_between(int64_t a_ns, int64_t b_ns) const {
+    return first_from(std::max(a_ns, b_ns) + 1) - first_from(std::min(a_ns, b_ns));
+  }
+
+  bool fits(Lock pair) const {
+    if (const int64_t dur_ns = ours_[pair.ours].dur_ns; dur_ns >= 0) {
+      const int64_t slack_ns = 3000 + dur_ns / kDriftDivisor;
+      if (overhead(pair) < -slack_ns || overhead(pair) > kMostOverheadNs + slack_ns) return false;
+    }
+    return !taken_[pair.ours] && can_pair_(theirs_[pair.theirs].index, ours_[pair.ours].index);
+  }
+
+  // The best of ours where `lock` predicts their i-th.
+  Hit look(Lock lock, int i) const {
+    const int64_t predicted_ns = theirs_[i].time_ns - offset(lock), tolerance_ns = kToleranceNs + drift(lock, i);
+    Hit best;
+    double second = -1;
+    for (int j = first_from(predicted_ns - tolerance_ns);
+         j < std::ssize(ours_) && ours_[j].time_ns <= predicted_ns + tolerance_ns; ++j) {
+      if ((j == lock.ours && i != lock.theirs) || !fits({i, j})) continue;
+      double sum = evidence(ours_[j].time_ns - predicted_ns, tolerance_ns);
+      if (ours_[j].dur_ns >= 0) sum += evidence(overhead({i, j}) - overhead(lock), kToleranceNs);
+      second = std::max(second, best.ours < 0 ? -1 : std::min(sum, best.evidence));
+      if (best.ours < 0 || sum > best.evidence) best = {j, sum};
+    }
+    best.alone = second < 0 || best.evidence - second > 1.5;
+    return best;
+  }
+
+  struct Trial {
+    double evidence = 0;
+    bool sound = false;
+  };
+
+  // Follows `lock` through the next few of theirs after the i-th.
+  Trial trial(Lock lock, int i, int direction) const {
+    const int last = std::clamp<int>(i + direction * kProbeLength, 0, static_cast<int>(theirs_.size()) - 1);
+    const int expected = ours_between(theirs_[i].time_ns - offset(lock), theirs_[last].time_ns - offset(lock));
+    Trial result;
+    int hits = 1;
+    while (i != last) {
+      const Hit hit = look(lock, i += direction);
+      if (hit.ours < 0) continue;
+      lock = {i, hit.ours};
+      result.evidence += hit.evidence;
+      ++hits;
+    }
+    result.sound = hits >= kFewestHits && 2 * hits > expected;
+    return result;
+  }
+
+  // Which of ours, from `first` up to `end`, is their i-th by a clear lead over all others and over `rival`.
+  std::optional<Lock> search(int i, int direction, int first, int end, double rival) const {
+    constexpr double kLeastLead = 6, kLeastRatio = 1.3;
+    Lock best_lock;
+    Trial best;
+    for (int j = first; j < end; ++j) {
+      if (!fits({i, j})) continue;
+      const Trial next = trial({i, j}, i, direction);
+      rival = std::max(rival, std::min(next.evidence, best.evidence));
+      if (next.evidence <= best.evidence) continue;
+      best = next;
+      best_lock = {i, j};
+    }
+    const bool leads = best.evidence >= rival + kLeastLead && best.evidence >= rival * kLeastRatio;
+    return best.sound && leads ? std::optional(best_lock) : std::nullopt;
+  }
+
+  std::optional<Lock> search_everywhere() const {
+    const int size = static_cast<int>(theirs_.size());
+    const int probes = std::min(size, kMostProbes);
+    for (int probe = 0; probe < probes; ++probe) {
+      const int i = static_cast<int>(int64_t{probe} * size / probes);
+      if (const auto lock = search(i, 2 * i < size ? 1 : -1, 0, static_cast<int>(ours_.size()), 0)) return lock;
+    }
+    return std::nullopt;
+  }
+
+  void keep(Lock pair) {
+    taken_[pair.ours] = true;
+    pairs_.push_back({theirs_[pair.theirs].index, ours_[pair.ours].index, offset(pair)});
+  }
+
+  void follow(Lock lock, int direction) {
+    if (!taken_[lock.ours]) keep(lock);
+    for (int i = lock.theirs + direction; exists(i); i += direction) {
+      if (const Hit hit = look(lock, i); hit.ours >= 0) {
+        if (hit.alone) keep(lock = {i, hit.ours});
+        continue;
+      }
+      const int64_t predicted_ns = theirs_[i].time_ns - offset(lock), reach_ns = kMostJumpNs + drift(lock, i);
+      const int first = first_from(predicted_ns - reach_ns), end = first_from(predicted_ns + reach_ns);
+      if (first == end) continue;
+      // No need to search where the clocks still agree and only this one is missing.
+      if (exists(i + direction) && look(lock, i + direction).ours >= 0) continue;
+      const Trial unchanged = trial(lock, i, direction);
+      if (const auto found = search(i, direction, first, end, unchanged.evidence)) keep(lock = *found);
+    }
+  }
+
+  // A few events have no rhythm. But both clocks are the host's, and if they put each beside exactly one of ours,
+  // with no other near, that will do.
+  std::vector<SightingPair> match_by_clock() {
+    constexpr int kMostEvents = 8;
+    constexpr int64_t kAgreementNs = 100'000, kClearanceNs = 2'000'000;
+    if (theirs_.size() > kMostEvents) return {};
+    for (int i = 0; exists(i); ++i) {
+      std::vector<Lock> near;
+      for (int j = first_from(theirs_[i].time_ns - kClearanceNs); j < first_from(theirs_[i].time_ns + kClearanceNs);
+           ++j)
+        if (fits({i, j})) near.push_back({i, j});
+      if (near.size() != 1 || std::abs(offset(near[0])) > kAgreementNs) return {};
+      keep(near[0]);
+    }
+    return pairs_;
+  }
+
+  std::vector<Sighting> theirs_, ours_;
+  const std::function<bool(int, int)>& can_pair_;
+  std::vector<bool> taken_;
+  std::vector<SightingPair> pairs_;
+};
+
+}  // namespace
+
+std::vector<SightingPair> match_timelines(std::vector<Sighting> theirs, std::vector<Sighting> ours,
+                                          const std::function<bool(int, int)>& can_pair) {
+  return TimelineMatcher(std::move(theirs), std::move(ours), can_pair).match();
+}
+
+}  // namespace nccl_profiler
