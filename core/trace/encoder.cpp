@@ -1,6 +1,8 @@
 #include "core/trace/encoder.h"
 
-#include <charconv>
+#include <array>
+#include <bit>
+#include <cstring>
 
 #include "core/trace/json_text.h"
 #include "core/trace/operations.h"
@@ -8,48 +10,146 @@
 namespace nccl_profiler {
 namespace {
 
-// One line under construction; it closes itself.
+// Four digits for every number below 10,000.
+constexpr auto kDigits = [] {
+  std::array<std::array<char, 4>, 10000> table{};
+  for (int number = 0; number < 10000; ++number)
+    for (int place = 3, rest = number; place >= 0; --place, rest /= 10) table[number][place] = '0' + rest % 10;
+  return table;
+}();
+
+// Bytes that stand for themselves in a JSON string.
+constexpr auto kPlain = [] {
+  std::array<bool, 256> table{};
+  for (int byte = ' '; byte < 0x7f; ++byte) table[byte] = byte != '"' && byte != '\\' && byte != '<';
+  return table;
+}();
+
+// These may write a few bytes past the end that they return.
+inline char* put_four(char* at, uint32_t number) {
+  memcpy(at, &kDigits[number], 4);
+  return at + 4;
+}
+
+inline char* put_eight(char* at, uint32_t number) { return put_four(put_four(at, number / 10000), number % 10000); }
+
+inline char* put_up_to_four(char* at, uint32_t number) {
+  const size_t zeros = (number < 10) + (number < 100) + (number < 1000);
+  memcpy(at, reinterpret_cast<const char*>(&kDigits) + 4 * size_t{number} + zeros, 4);
+  return at + 4 - zeros;
+}
+
+inline char* put_up_to_eight(char* at, uint32_t number) {
+  return number < 10000 ? put_up_to_four(at, number) : put_four(put_up_to_four(at, number / 10000), number % 10000);
+}
+
+char* put_number(char* at, uint64_t number) {
+  constexpr uint64_t kEight = 100'000'000;
+  if (number < kEight) return put_up_to_eight(at, number);
+  const uint64_t high = number / kEight;
+  at = high < kEight ? put_up_to_eight(at, high) : put_eight(put_up_to_four(at, high / kEight), high % kEight);
+  return put_eight(at, number % kEight);
+}
+
+char* put_hex(char* at, uint64_t number) {
+  static_assert(std::endian::native == std::endian::little);
+  for (const uint64_t half : {number >> 32, number & UINT32_MAX}) {
+    uint64_t nibbles = (half | half << 16) & 0x0000ffff0000ffff;
+    nibbles = (nibbles | nibbles << 8) & 0x00ff00ff00ff00ff;
+    nibbles = (nibbles | nibbles << 4) & 0x0f0f0f0f0f0f0f0f;
+    const uint64_t letters = (nibbles + 0x0606060606060606) >> 4 & 0x0101010101010101;
+    const uint64_t text = __builtin_bswap64(nibbles + 0x3030303030303030 + letters * ('a' - '0' - 10));
+    memcpy(at, &text, 8);
+    at += 8;
+  }
+  return at;
+}
+
+// Holds every key and number of the longest line, and its short texts.
+using Scratch = char[2048];
+constexpr size_t kShortText = 64;
+
+// Copies short text that needs no escapes. Anything else goes through `out`, with what the scratch holds so far.
+char* put_text(char* at, std::string_view text, char* scratch, std::string& out) {
+  bool plain = text.size() <= kShortText;
+  if (plain) {
+    *at = '"';
+    for (size_t i = 0; i < text.size(); ++i) {
+      at[i + 1] = text[i];
+      plain &= kPlain[static_cast<unsigned char>(text[i])];
+    }
+    at[text.size() + 1] = '"';
+  }
+  if (plain) return at + text.size() + 2;
+  append_json_string(out.append(scratch, at - scratch), text);
+  return scratch;
+}
+
+// One line under construction. The plugin makes one for every operation, so it is built on the stack with no checks
+// of length, and its functions are inlined to turn the keys into constants.
 class Line {
  public:
-  Line(std::string& out, std::string_view type, std::string_view src) : out_(out) {
-    out_.append("{\"type\":\"").append(type).append("\",\"src\":\"").append(src).append("\"");
+  [[gnu::always_inline]] Line(Scratch& scratch, std::string& out, std::string_view type, std::string_view src)
+      : scratch_(scratch), at_(scratch), out_(out) {
+    raw("{\"type\":\"").raw(type).raw("\"").key("src").string(src);
   }
-  Line(const Line&) = delete;
-  Line& operator=(const Line&) = delete;
-  ~Line() { out_ += "}\n"; }
+  [[gnu::always_inline]] void close() {
+    raw("}\n");
+    out_.append(scratch_, at_ - scratch_);
+  }
 
+  [[gnu::always_inline]] Line& raw(std::string_view text) {
+    memcpy(at_, text.data(), text.size());
+    at_ += text.size();
+    return *this;
+  }
+  [[gnu::always_inline]] Line& key(std::string_view name) { return raw(",\"").raw(name).raw("\":"); }
+  [[gnu::always_inline]] Line& digits(uint64_t value) {
+    at_ = put_number(at_, value);
+    return *this;
+  }
+  [[gnu::always_inline]] Line& string(std::string_view value) {
+    at_ = put_text(at_, value, scratch_, out_);
+    return *this;
+  }
+
+  [[gnu::always_inline]] Line& number(std::string_view name, int64_t value) {
+    return value < 0 ? *this : key(name).digits(value);
+  }
+  [[gnu::always_inline]] Line& nonzero(std::string_view name, int64_t value) {
+    return value == 0 ? *this : number(name, value);
+  }
   Line& signed_number(std::string_view name, int64_t value) {
-    char digits[24];
-    key(name).append(digits, std::to_chars(digits, digits + sizeof digits, value).ptr);
-    return *this;
+    return value < 0 ? key(name).raw("-").digits(-static_cast<uint64_t>(value)) : number(name, value);
   }
-  Line& number(std::string_view name, int64_t value) { return value < 0 ? *this : signed_number(name, value); }
-  Line& nonzero(std::string_view name, int64_t value) { return value == 0 ? *this : number(name, value); }
-  Line& text(std::string_view name, std::string_view value) {
-    if (!value.empty()) append_json_string(key(name), value);
-    return *this;
+  [[gnu::always_inline]] Line& text(std::string_view name, std::string_view value) {
+    return value.empty() ? *this : key(name).string(value);
   }
-  Line& flag(std::string_view name, bool value) {
-    if (value) key(name) += "true";
-    return *this;
+  [[gnu::always_inline]] Line& flag(std::string_view name, bool value) { return value ? key(name).raw("true") : *this; }
+  [[gnu::always_inline]] Line& hex(std::string_view name, uint64_t value) {
+    key(name).raw("\"0x");
+    at_ = put_hex(at_, value);
+    return raw("\"");
   }
-  Line& hex(std::string_view name, uint64_t value) {
-    key(name) += "\"0x";
-    for (int shift = 60; shift >= 0; shift -= 4) out_ += "0123456789abcdef"[value >> shift & 15];
-    out_ += '"';
-    return *this;
+  [[gnu::always_inline]] Line& comm(const CommKey& key) { return hex("comm", key.comm).nonzero("comm_n", key.comm_n); }
+
+  // Makes room for as much again.
+  void spill() {
+    out_.append(scratch_, at_ - scratch_);
+    at_ = scratch_;
   }
-  Line& comm(const CommKey& key) { return hex("comm", key.comm).nonzero("comm_n", key.comm_n); }
-  std::string& key(std::string_view name) { return out_.append(",\"").append(name).append("\":"); }
 
  private:
+  char* const scratch_;
+  char* at_;
   std::string& out_;
 };
 
 }  // namespace
 
 void Encoder::append(std::string& out, const HeaderLine& line) const {
-  Line json(out, "header", src_);
+  Scratch scratch;
+  Line json(scratch, out, "header", src_);
   json.number("format", line.format).number("part", line.part).number("time_ns", line.time_ns);
   json.number("mono_ns", line.mono_ns).number("rank", line.rank).number("world_size", line.world_size);
   json.number("local_rank", line.local_rank).text("launcher", line.launcher).text("rendezvous", line.rendezvous);
@@ -57,49 +157,55 @@ void Encoder::append(std::string& out, const HeaderLine& line) const {
   json.number("device", line.device).text("gpu_uuid", line.gpu_uuid).text("gpu_pci", line.gpu_pci);
   json.text("gpu_name", line.gpu_name).text("nccl_version", line.nccl_version).number("abi", line.abi);
   json.text("profiler_version", line.profiler_version).text("level", line.level);
-  json.key("settings") += '{';
+  json.key("settings").raw("{");
+  std::string_view separator = "";
   for (const auto& [name, value] : line.settings) {
-    if (out.back() != '{') out += ',';
-    append_json_string(out, name);
-    append_json_string(out += ':', value);
+    json.raw(separator).string(name).raw(":").string(value).spill();
+    separator = ",";
   }
-  out += '}';
+  json.raw("}");
+  json.close();
 }
 
 void Encoder::append(std::string& out, const CommLine& line) const {
-  Line json(out, "comm", src_);
+  Scratch scratch;
+  Line json(scratch, out, "comm", src_);
   json.comm(line.key).number("comm_rank", line.comm_rank).number("comm_size", line.comm_size);
   json.number("nodes", line.nodes).text("name", line.name).number("time_ns", line.time_ns);
   if (line.context != 0) json.hex("context", line.context);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const CommEndLine& line) const {
-  Line(out, "comm_end", src_).comm(line.key).number("time_ns", line.time_ns);
+  Scratch scratch;
+  Line json(scratch, out, "comm_end", src_);
+  json.comm(line.key).number("time_ns", line.time_ns);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const OpLine& line) const {
   constexpr std::string_view kTypes[] = {"op", "pending", "capture"};
-  Line json(out, kTypes[static_cast<size_t>(line.type)], src_);
+  Scratch scratch;
+  Line json(scratch, out, kTypes[static_cast<size_t>(line.type)], src_);
   json.number("order", line.order).number("seq", line.seq).comm(line.key);
   json.number("comm_rank", line.comm_rank).number("comm_size", line.comm_size).text("op", line.op);
   json.number("count", line.count).text("dtype", line.dtype).number("bytes", line.bytes);
   json.number("peer", line.peer).number("root", line.root).text("algo", line.algo).text("proto", line.proto);
   json.text("variant", line.variant).number("channels", line.channels).number("stream", line.stream);
   json.number("kernel", line.kernel).number("graph", line.graph);
-  if (line.tag != 0) {
-    char digits[24];
-    json.key("tag").append(digits, std::to_chars(digits, digits + sizeof digits, line.tag).ptr);
-  }
+  if (line.tag != 0) json.key("tag").digits(line.tag);
   json.number("call_ns", line.call_ns).number("start_ns", line.start_ns).number("dur_ns", line.dur_ns);
   if (line.state != State::kDone) json.text("state", state_name(line.state));
   json.text("untimed", line.untimed).flag("connecting", line.connecting);
   json.flag("partial", line.partial).flag("repaired", line.repaired);
   json.number("seen_start_ns", line.seen_start_ns).number("seen_end_ns", line.seen_end_ns);
   json.number("raw_start", line.raw_start).number("raw_end", line.raw_end);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const NetLine& line) const {
-  Line json(out, "net", src_);
+  Scratch scratch;
+  Line json(scratch, out, "net", src_);
   json.number("order", line.order);
   if (line.context != 0) {
     json.hex("context", line.context);
@@ -110,27 +216,37 @@ void Encoder::append(std::string& out, const NetLine& line) const {
   json.number("bytes", line.bytes).number("steps", line.steps).nonzero("open_steps", line.open_steps);
   json.number("gpu_wait_ns", line.gpu_wait_ns).number("peer_wait_ns", line.peer_wait_ns);
   json.number("wire_ns", line.wire_ns).number("time_ns", line.time_ns).text("waiting", line.waiting);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const ClockLine& line) const {
-  Line json(out, "clock", src_);
+  Scratch scratch;
+  Line json(scratch, out, "clock", src_);
   json.number("time_ns", line.time_ns).number("gpu_ns", line.gpu_ns).number("mono_ns", line.mono_ns);
   json.number("unix_ns", line.unix_ns).signed_number("drift_ppb", line.drift_ppb).number("error_ns", line.error_ns);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const HeartbeatLine& line) const {
-  Line json(out, line.end ? "end" : "heartbeat", src_);
+  Scratch scratch;
+  Line json(scratch, out, line.end ? "end" : "heartbeat", src_);
   json.number("time_ns", line.time_ns).number("unix_ns", line.unix_ns).number("calls", line.calls);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const LostLine& line) const {
-  Line json(out, "lost", src_);
+  Scratch scratch;
+  Line json(scratch, out, "lost", src_);
   json.number("first_order", line.first_order).number("last_order", line.last_order).number("ops", line.ops);
   json.number("records", line.records).text("reason", line.reason).number("time_ns", line.time_ns);
+  json.close();
 }
 
 void Encoder::append(std::string& out, const NoteLine& line) const {
-  Line(out, "note", src_).text("code", line.code).text("message", line.message).number("time_ns", line.time_ns);
+  Scratch scratch;
+  Line json(scratch, out, "note", src_);
+  json.text("code", line.code).text("message", line.message).number("time_ns", line.time_ns);
+  json.close();
 }
 
 }  // namespace nccl_profiler

@@ -1,0 +1,218 @@
+#include "plugin/drain/drain.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plugin/output/background_thread.h"
+
+namespace nccl_profiler {
+namespace {
+
+using std::chrono::nanoseconds;
+
+// A call is seen within kIdleSleep and reviewed every kReviewEvery from then on, so its line is out within 100 ms.
+constexpr int64_t kReviewEvery = 15 * kMillisecond;
+constexpr int64_t kIdleSleep = 45 * kMillisecond;
+constexpr int64_t kLongestWait = 1500 * kMillisecond;
+constexpr int64_t kWaitForLastEvents = 250 * kMillisecond;
+
+}  // namespace
+
+Drain::Drain(const Settings& settings, Recorder& recorder, Messages& messages)
+    : settings_(settings),
+      recorder_(recorder),
+      messages_(messages),
+      clock_(recorder.cpu_counter),
+      transfers_([this](unsigned rank, const NetLine& line) { ranks_[rank]->add(line); }),
+      reader_(recorder, clock_, ranks_, transfers_) {}
+
+void Drain::add_rank(unsigned rank, HeaderLine header, int64_t known_rank) {
+  header.time_ns = clock_.now();
+  const std::lock_guard lock(mutex_);
+  if (!started_) {
+    writer_.start();
+    start_background_thread("nccl-prof-drain", [this] { run(); });
+    started_ = true;
+  }
+  new_ranks_.push_back({rank, std::move(header), known_rank});
+}
+
+void Drain::add_comm(unsigned rank, CommLine line) {
+  line.time_ns = clock_.now();
+  const std::lock_guard lock(mutex_);
+  new_comms_.push_back({rank, std::move(line)});
+}
+
+void Drain::close_comm(uint64_t context) {
+  std::unique_lock lock(mutex_);
+  if (exiting_) return;
+  closing_.push_back(context);
+  request_and_wait(lock);
+}
+
+std::vector<unsigned> Drain::take_closed_slots() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(closed_slots_, {});
+}
+
+void Drain::finish() {
+  std::unique_lock lock(mutex_);
+  if (!started_ || exiting_) return;
+  exiting_ = true;
+  request_and_wait(lock);
+}
+
+void Drain::request_and_wait(std::unique_lock<std::mutex>& lock) {
+  const auto deadline = Writer::Clock::now() + nanoseconds(kLongestWait);
+  const uint64_t request = ++requests_;
+  requested_.notify_one();
+  if (overdue_ || !served_.wait_until(lock, deadline, [&] { return served_requests_ >= request; })) {
+    overdue_ = true;
+    return;
+  }
+  lock.unlock();
+  writer_.wait_until_written(deadline);
+}
+
+void Drain::run() {
+  std::this_thread::sleep_for(nanoseconds(kMillisecond));  // a first baseline for the rate of ticks
+  int64_t reviewed_ns = 0;
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    // Taken before the rings are read, so that the pass has all that came before each request.
+    const uint64_t requests = requests_;
+    const bool requested = requests != served_requests_, exiting = exiting_;
+    const std::vector<uint64_t> closing = std::exchange(closing_, {});
+    lock.unlock();
+
+    const int64_t previous_ns = now_;
+    const size_t bytes = read_rings();
+    if (requested || now_ - reviewed_ns >= kReviewEvery) {
+      review();
+      reviewed_ns = now_;
+    }
+    close_comms(closing);
+    if (exiting) finish_traces();
+    const int64_t sleep_ns = time_to_sleep(bytes, now_ - previous_ns);
+
+    lock.lock();
+    for (const uint64_t context : closing) closed_slots_.push_back(Context::slot(context));
+    served_requests_ = requests;
+    if (requested) {
+      overdue_ = false;
+      served_.notify_all();
+    }
+    if (exiting) return;
+    requested_.wait_for(lock, nanoseconds(sleep_ns), [&] { return requests_ != served_requests_; });
+  }
+}
+
+size_t Drain::read_rings() {
+  reader_.snapshot_progress();
+  take_new_ranks();
+  now_ = clock_.calibrate();
+  for (RankTrace* trace : traces_) trace->begin_pass(now_);
+  reader_.snapshot_calls();
+  take_new_ranks();  // one that comes only now has made no launch that this pass may read
+  take_new_comms();
+  const size_t bytes = reader_.read();
+  const int64_t dropped = recorder_.dropped_transfer_records.load(std::memory_order_relaxed);
+  if (dropped != dropped_transfer_records_) {
+    transfers_.discard_all();
+    traces_.front()->transfer_records_lost(dropped - std::exchange(dropped_transfer_records_, dropped));
+  }
+  return bytes;
+}
+
+void Drain::take_new_ranks() {
+  std::unique_lock lock(mutex_);
+  std::vector<NewRank> arrived = std::exchange(new_ranks_, {});
+  lock.unlock();
+  for (NewRank& rank : arrived) {
+    first_on_node_ |= rank.header.local_rank <= 0;
+    const Services services{settings_, recorder_, messages_, writer_, clock_, notes_};
+    ranks_[rank.rank] = std::make_unique<RankTrace>(services, rank.rank, std::move(rank.header), rank.known_rank);
+    traces_.push_back(ranks_[rank.rank].get());
+  }
+}
+
+void Drain::take_new_comms() {
+  std::unique_lock lock(mutex_);
+  // One whose rank has come since waits for the next pass, with its records, which are not in this one.
+  const auto waiting = std::stable_partition(new_comms_.begin(), new_comms_.end(),
+                                             [&](const NewComm& comm) { return ranks_[comm.rank] != nullptr; });
+  std::vector<NewComm> arrived(std::make_move_iterator(new_comms_.begin()), std::make_move_iterator(waiting));
+  new_comms_.erase(new_comms_.begin(), waiting);
+  lock.unlock();
+  for (NewComm& comm : arrived) ranks_[comm.rank]->add_comm(std::move(comm.line));
+}
+
+void Drain::review() {
+  transfers_.review(now_);
+  tell_user();
+  for (RankTrace* trace : traces_) trace->review();
+}
+
+void Drain::tell_user() {
+  const auto is_first = [&](const RankTrace* trace) { return trace->known_rank() == settings_.ranks.lowest(); };
+  if (!told_where_ && std::any_of(traces_.begin(), traces_.end(), is_first)) {
+    told_where_ = true;
+    print_info("writing traces to " + shell_word(settings_.dir));
+  }
+  if (!told_of_broadcast_ && recorder_.kernel_events == KernelEvents::kOffSinceBroadcast) {
+    told_of_broadcast_ = true;
+    messages_.warn(
+        "broadcast_disables_kernel_events",
+        "On this NCCL a Broadcast spoils all later GPU times and can crash ncclCommDestroy, so kernel events "
+        "are off from here on. Calls are still traced. To keep GPU times, set NCCL_ALLGATHERV_ENABLE=0 on "
+        "all ranks, as nccl-profiler run does.");
+  }
+  if (writer_.blocked_for() > nanoseconds(settings_.stall_ns > 0 ? settings_.stall_ns : 60 * kSecond))
+    messages_.warn("disk", "Writing traces in " + shell_word(settings_.dir) +
+                               " is blocked. The job goes on, and tracing resumes when it can. Check that file "
+                               "system, or set NCCL_PROFILER_DIR to another.");
+  for (NoteLine& note : messages_.since(notes_.size())) {
+    if (first_on_node_ || note.code != "graph_capture") print_warning(note.message);
+    note.time_ns = now_;
+    notes_.push_back(std::move(note));
+  }
+}
+
+void Drain::close_comms(const std::vector<uint64_t>& contexts) {
+  if (contexts.empty()) return;
+  for (const uint64_t context : contexts) {
+    transfers_.close(context, now_);
+    for (RankTrace* trace : traces_) trace->close_comm(Context::slot(context));
+  }
+  for (RankTrace* trace : traces_) trace->flush(Batch::Ending::kWhole);
+}
+
+void Drain::finish_traces() {
+  // The program may exit as soon as its last kernel ends, before NCCL's polling has seen that.
+  const int64_t deadline = now_ + kWaitForLastEvents;
+  const auto awaits_events = [](const RankTrace* trace) { return trace->awaits_events(); };
+  while (now_ < deadline && std::any_of(traces_.begin(), traces_.end(), awaits_events)) {
+    std::this_thread::sleep_for(nanoseconds(2 * kMillisecond));
+    read_rings();
+    review();
+  }
+  transfers_.close_all(now_);
+  writer_.wait_until_written(Writer::Clock::now() + nanoseconds(kWaitForLastEvents));  // to learn of a failure
+  review();
+  for (RankTrace* trace : traces_) trace->finish();
+  tell_user();
+}
+
+// Short enough that the rings, filling as fast as they did, take only a small part of the pool.
+int64_t Drain::time_to_sleep(size_t bytes, int64_t elapsed_ns) const {
+  if (bytes == 0) {
+    const auto has_timers = [](const RankTrace* trace) { return trace->has_timers(); };
+    return std::any_of(traces_.begin(), traces_.end(), has_timers) ? kReviewEvery : kIdleSleep;
+  }
+  const double share = static_cast<double>(recorder_.pool.total_bytes()) / 16 / static_cast<double>(bytes);
+  const double sleep_ns =
+      share * static_cast<double>(std::min(elapsed_ns, kReviewEvery)) - static_cast<double>(clock_.now() - now_);
+  return static_cast<int64_t>(std::clamp<double>(sleep_ns, 0, kReviewEvery));
+}
+
+}  // namespace nccl_profiler

@@ -1,0 +1,188 @@
+#include "plugin/drain/ring_reader.h"
+
+#include <algorithm>
+
+namespace nccl_profiler {
+namespace {
+
+size_t words_of_call(RecordType type) {
+  if (type == RecordType::kCall) return kWords<CallRecord>;
+  if (type == RecordType::kLaunch) return kWords<LaunchRecord>;
+  return type == RecordType::kReturn ? kWords<ReturnRecord> : kWords<IdentityRecord>;
+}
+
+// How far the record's launch is from the first that the pass must not read.
+int64_t kernel_distance(const uint64_t* record, const RankTrace& rank) {
+  const auto header = read_record<CallHeader>(record);
+  return static_cast<int32_t>(header.kernel - static_cast<uint32_t>(rank.kernels_at_start()));
+}
+
+// Beyond this no sum or difference of times is safe, and no timer gets there before the year 2116.
+int64_t checked_stamp(uint64_t stamp) { return stamp >> 62 == 0 ? static_cast<int64_t>(stamp) : 0; }
+
+}  // namespace
+
+void RingReader::snapshot_progress() {
+  with_progress_.clear();
+  for (Producer* producer = recorder_.producers.first(); producer != nullptr; producer = producer->next)
+    if (producer->progress.snapshot()) with_progress_.push_back(producer);
+}
+
+void RingReader::snapshot_calls() {
+  with_calls_.clear();
+  for (Producer* producer = recorder_.producers.first(); producer != nullptr; producer = producer->next)
+    if (producer->calls.snapshot()) with_calls_.push_back(producer);
+}
+
+size_t RingReader::list_calls(Ring& ring) {
+  size_t words = 0;
+  while (const uint64_t* record = ring.front()) {
+    const RecordType type = record_type(*record);
+    const RankTrace* rank = ranks_[Handle{*record}.rank()].get();
+    // A later launch may have predecessors on other threads that this pass cannot see.
+    const bool at_launch = type == RecordType::kLaunch ||
+                           (type == RecordType::kCall && (record_extra(*record) & CallRecord::kAtLaunch) != 0);
+    if (rank != nullptr && kernel_distance(record, *rank) >= (at_launch ? 0 : 1)) break;
+    if (rank != nullptr) calls_.push_back(record);
+    ring.pop(words_of_call(type));
+    words += words_of_call(type);
+  }
+  return words;
+}
+
+size_t RingReader::read() {
+  size_t words = 0;
+  calls_.clear();
+  next_call_ = 0;
+  for (Producer* producer : with_calls_) words += list_calls(producer->calls);
+  if (with_calls_.size() > 1) {
+    const auto position = [&](const uint64_t* record) {
+      return 2 * kernel_distance(record, *ranks_[Handle{*record}.rank()]) +
+             (record_type(*record) == RecordType::kLaunch);
+    };
+    std::stable_sort(calls_.begin(), calls_.end(),
+                     [&](auto one, auto other) { return position(one) < position(other); });
+  }
+  for (Producer* producer : with_progress_) words += read_progress(*producer);
+  while (read_next_call()) {
+  }
+  for (Producer* producer : with_calls_) producer->calls.release();
+  return words * sizeof(uint64_t);
+}
+
+bool RingReader::read_next_call() {
+  if (next_call_ == calls_.size()) return false;
+  const uint64_t* record = calls_[next_call_++];
+  RankTrace& rank = *ranks_[Handle{*record}.rank()];
+  switch (record_type(*record)) {
+    case RecordType::kCall:
+      rank.add(read_record<CallRecord>(record));
+      break;
+    case RecordType::kLaunch:
+      rank.add(read_record<LaunchRecord>(record));
+      break;
+    case RecordType::kReturn:
+      rank.add(read_record<ReturnRecord>(record));
+      break;
+    default:
+      rank.add(read_record<IdentityRecord>(record));
+  }
+  return true;
+}
+
+// Calls are read only as far as progress needs them, so that few operations are open and they stay in the cache.
+RingReader::Cursor RingReader::locate(Handle handle) {
+  RankTrace* rank = ranks_[handle.rank()].get();
+  if (rank == nullptr) return {};
+  const int64_t order = rank->order_of(handle);
+  Operation* op = rank->find(order);
+  if (op != nullptr && op->list == &op->comm->running) [[likely]]
+    return {rank, op, order};
+  // A call that was dropped has no events, so one that is unknown is either still to be read or long finished.
+  const auto is_launched = [&] {
+    op = rank->find(order);
+    return op != nullptr ? op->list != &op->comm->called : rank->has_seen(order);
+  };
+  while (!is_launched() && read_next_call()) {
+  }
+  // The rest of its kernel, and some more, tell how its events are to be judged.
+  for (int ahead = 0; ahead < 256 && read_next_call(); ++ahead) {
+  }
+  return {rank, rank->find(order), order};
+}
+
+void RingReader::add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp, bool end) {
+  Operation* op = cursor.op;
+  if (op != nullptr && op->order == cursor.order && op->list == &op->comm->running) [[likely]] {
+    StampJudge& judge = cursor.rank->stamps();
+    end ? judge.end(*op, channel, checked_stamp(stamp)) : judge.start(*op, channel, checked_stamp(stamp));
+  } else if (end && cursor.rank != nullptr) {
+    cursor.rank->stamps().stray_end(checked_stamp(stamp));
+  }
+}
+
+size_t RingReader::read_progress(Producer& producer) {
+  Ring& ring = producer.progress;
+  std::array<Cursor, 2> cursors;
+  std::array<Producer::Run, 2>& runs = producer.drained_runs;
+  for (const bool end : {false, true})
+    if (runs[end].payload != Producer::kNoRun) cursors[end] = locate({runs[end].payload});
+  size_t words = 0, released = 0;
+  while (const uint64_t* record = ring.front()) {
+    const RecordType type = record_type(*record);
+    size_t size = 1;
+    if (type == RecordType::kNextChannelStart) {
+      add_channel_event(cursors[0], record_extra(*record), runs[0].high_bits | Handle{*record}.payload(), false);
+    } else if (type == RecordType::kNextChannelEnd) {
+      add_channel_event(cursors[1], record_extra(*record), runs[1].high_bits | Handle{*record}.payload(), true);
+    } else if (type == RecordType::kChannelStart || type == RecordType::kChannelEnd) {
+      const auto event = read_record<ChannelRecord>(record);
+      const bool end = type == RecordType::kChannelEnd;
+      const Handle handle{event.head};
+      runs[end] = {handle.payload(), event.stamp & ~Handle::kPayloadMask};
+      const Cursor& cursor = cursors[end] = locate(handle);
+      if (cursor.op != nullptr && cursor.op->list == &cursor.op->comm->running)
+        cursor.rank->stamps().sight(*cursor.op, checked_stamp(event.stamp), clock_.from_ticks(event.ticks), end);
+      add_channel_event(cursor, handle.detail(), event.stamp, end);
+      if (cursor.rank != nullptr) cursor.rank->write_some_finished();
+      size = kWords<ChannelRecord>;
+    } else if (type == RecordType::kTransferStart) {
+      start_transfer(read_record<TransferStartRecord>(record));
+      size = kWords<TransferStartRecord>;
+    } else {
+      const auto event = read_record<TransferEventRecord>(record);
+      transfers_.add(static_cast<uint32_t>(event.head >> 16), static_cast<uint16_t>(event.head),
+                     record_extra(event.head), event.bytes, clock_.from_ticks(event.ticks));
+      size = kWords<TransferEventRecord>;
+    }
+    ring.pop(size);
+    words += size;
+    if (words - released > 8 * BlockPool::kBlockWords) {
+      ring.release();
+      released = words;
+    }
+  }
+  ring.release();
+  return words;
+}
+
+void RingReader::start_transfer(const TransferStartRecord& record) {
+  unsigned carrier = record_extra(record.head);
+  while (carrier < kMaxRanks && ranks_[carrier] == nullptr) ++carrier;
+  if (carrier == kMaxRanks) return;
+  NetLine line{.peer = record.peer, .channel = record.channel, .send = record.send};
+  const Handle parent{record.parent};
+  if (Context::same_process(record.context, recorder_.context_salt)) {
+    if (parent.bits != 0) line.order = locate(parent).order;
+    const Comm* comm = ranks_[carrier]->comm(Context::slot(record.context));
+    if (comm == nullptr || comm->line.context != record.context) return;
+    line.key = comm->line.key;
+  } else {
+    line.context = record.context != 0 ? record.context : 1;
+    if (parent.bits != 0) line.order = static_cast<int64_t>(parent.number());
+  }
+  transfers_.start(static_cast<uint32_t>(record.head >> 16), carrier, record.context, line,
+                   clock_.from_ticks(record.ticks));
+}
+
+}  // namespace nccl_profiler

@@ -1,0 +1,54 @@
+// Reads all threads' rings in an order in which every record's cause comes before it.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "plugin/drain/rank_trace.h"
+#include "plugin/drain/transfers.h"
+
+namespace nccl_profiler {
+
+using RankTraces = std::array<std::unique_ptr<RankTrace>, kMaxRanks>;
+
+// A pass takes its snapshots against the flow of events: progress, then the ranks' counters of launches, then calls.
+// Whatever caused a record in one snapshot was published before it, and so is in the next.
+class RingReader {
+ public:
+  RingReader(Recorder& recorder, const TraceClock& clock, const RankTraces& ranks, Transfers& transfers)
+      : recorder_(recorder), clock_(clock), ranks_(ranks), transfers_(transfers) {}
+
+  void snapshot_progress();
+
+  // After `RankTrace::begin_pass`.
+  void snapshot_calls();
+
+  // After the ranks know every communicator created so far. Returns the bytes that it has read.
+  size_t read();
+
+ private:
+  // The operation that a ring's one-word records belong to.
+  struct Cursor {
+    RankTrace* rank = nullptr;
+    Operation* op = nullptr;
+    int64_t order = kAbsent;
+  };
+
+  size_t list_calls(Ring& ring);
+  bool read_next_call();
+  size_t read_progress(Producer& producer);
+  Cursor locate(Handle handle);
+  void add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp, bool end);
+  void start_transfer(const TransferStartRecord& record);
+
+  Recorder& recorder_;
+  const TraceClock& clock_;
+  const RankTraces& ranks_;
+  Transfers& transfers_;
+  std::vector<Producer*> with_progress_, with_calls_;
+  std::vector<const uint64_t*> calls_;
+  size_t next_call_ = 0;
+};
+
+}  // namespace nccl_profiler

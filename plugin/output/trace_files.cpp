@@ -1,0 +1,185 @@
+#include "plugin/output/trace_files.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+#include <zstd.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "plugin/record/ticks.h"
+
+namespace nccl_profiler {
+namespace {
+
+constexpr int kCompressionLevel = 1;
+constexpr int kWindowLog = 17;  // small, because a reader holds a decoder for every rank
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+void make_folders(const std::string& path) {
+  for (size_t slash = path.find('/', 1); slash != std::string::npos; slash = path.find('/', slash + 1))
+    mkdir(path.substr(0, slash).c_str(), 0777);
+  mkdir(path.c_str(), 0777);
+}
+
+// The job's checkpoints come first.
+bool is_nearly_full(const std::string& dir) {
+  struct statvfs disk {};
+  if (statvfs(dir.c_str(), &disk) != 0 || disk.f_blocks == 0) return false;
+  const uint64_t reserve = std::min<uint64_t>(disk.f_blocks * disk.f_frsize / 50, uint64_t{4} << 30);
+  return disk.f_bavail * disk.f_frsize < reserve;
+}
+
+}  // namespace
+
+TraceFiles::TraceFiles(const Settings& settings, Messages& messages, std::string stem, std::string src)
+    : settings_(settings), messages_(messages), stem_(std::move(stem)), encoder_(std::move(src)) {}
+
+TraceFiles::~TraceFiles() {
+  close_part();
+  ZSTD_freeCCtx(compressor_);
+}
+
+void TraceFiles::write(Batch& batch) {
+  unwritten_.add(batch.dropped_before);
+  gap_ |= batch.after_gap;
+  const bool begins_part = batch.new_part != kAbsent;
+  bool good = begins_part ? open_part(batch.new_part) : file_ >= 0 && is_still_usable(batch.time_ns);
+  if (good && begins_part) append_losses(batch);
+  good = good && store(batch.text, batch.ending != Batch::Ending::kOpen);
+  if (!good) {
+    unwritten_.add(batch.tally);
+    gap_ = true;
+    return;
+  }
+  parts_.back().tally.add(batch.tally);
+  if (begins_part) {
+    // A part answers for the losses that it records, so that the totals stay right when it goes in its turn.
+    parts_.back().tally.add(unwritten_);
+    parts_.back().tally.add(rotated_);
+    unwritten_ = rotated_ = {};
+    gap_ = false;
+    latest_part_.store(batch.new_part, std::memory_order_relaxed);
+  }
+  if (batch.ending == Batch::Ending::kSynced) fdatasync(file_);
+}
+
+bool TraceFiles::open_part(int64_t number) {
+  if (file_ >= 0 && frame_open_) store({}, true);
+  close_part();
+  make_folders(settings_.dir);
+  if (is_nearly_full(settings_.dir)) return fail("its file system is nearly full");
+  std::string path = settings_.dir + '/' + stem_;
+  if (number > 0) path += ".part" + std::to_string(number);
+  path += settings_.compress ? ".jsonl.zst" : ".jsonl";
+  file_ = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (file_ < 0) return fail(last_error());
+  remove_old_parts();
+  parts_.push_back({.path = std::move(path)});
+  return true;
+}
+
+void TraceFiles::close_part() {
+  if (file_ < 0) return;
+  close(file_);
+  file_ = -1;
+  if (frame_open_) ZSTD_CCtx_reset(compressor_, ZSTD_reset_session_only);
+  frame_open_ = false;
+  if (parts_.back().bytes > 0) return;
+  unlink(parts_.back().path.c_str());
+  parts_.pop_back();
+}
+
+void TraceFiles::remove_old_parts() {
+  int64_t bytes = part_bytes();
+  for (const Part& part : parts_) bytes += part.bytes;
+  while (bytes > settings_.max_bytes && !parts_.empty()) {
+    unlink(parts_.front().path.c_str());
+    bytes -= parts_.front().bytes;
+    rotated_.add(parts_.front().tally);
+    parts_.pop_front();
+  }
+}
+
+void TraceFiles::append_losses(Batch& batch) {
+  const auto append = [&](const Tally& tally, const char* reason) {
+    encoder_.append(batch.text, LostLine{tally.first_order, tally.last_order, tally.ops, 0, batch.time_ns, reason});
+  };
+  if (rotated_.ops > 0) append(rotated_, "rotated");
+  if (gap_) append(unwritten_, "disk");
+}
+
+bool TraceFiles::is_still_usable(int64_t time_ns) {
+  constexpr int64_t kBytesBetweenChecks = 8 << 20;
+  if (time_ns - checked_ns_ < kSecond / 2 && unchecked_bytes_ < kBytesBetweenChecks) return true;
+  checked_ns_ = time_ns;
+  unchecked_bytes_ = 0;
+  if (struct stat status{}; fstat(file_, &status) == 0 && status.st_nlink == 0) {
+    unwritten_.add(parts_.back().tally);
+    parts_.back().bytes = 0;
+    return fail("the file was deleted");
+  }
+  if (!is_nearly_full(settings_.dir)) return true;
+  if (frame_open_ && !store({}, true)) return false;
+  return fail("its file system is nearly full");
+}
+
+bool TraceFiles::store(std::string_view text, bool end_frame) {
+  if (settings_.compress && !compress(text, end_frame)) return fail("there is no memory for compression");
+  const std::string_view bytes = settings_.compress ? compressed_ : text;
+  Part& part = parts_.back();
+  for (std::string_view left = bytes; !left.empty();) {
+    const ssize_t written = ::write(file_, left.data(), left.size());
+    if (written < 0 && errno == EINTR) continue;
+    if (written <= 0) {
+      const std::string cause = last_error();
+      [[maybe_unused]] const int cut = ftruncate(file_, part.bytes);  // leaves no half line
+      return fail(cause);
+    }
+    left.remove_prefix(written);
+  }
+  part.bytes += static_cast<int64_t>(bytes.size());
+  part.text_bytes += static_cast<int64_t>(text.size());
+  unchecked_bytes_ += static_cast<int64_t>(bytes.size());
+  if (settings_.compress && part.text_bytes > part_bytes() / 2)
+    density_.store(part.bytes * 1024 / part.text_bytes + 1, std::memory_order_relaxed);
+  return true;
+}
+
+// Flushes after every batch, so that a killed job's file reads to its last line.
+bool TraceFiles::compress(std::string_view text, bool end_frame) {
+  compressed_.clear();
+  if (text.empty() && !(end_frame && frame_open_)) return true;
+  if (compressor_ == nullptr) {
+    compressor_ = ZSTD_createCCtx();
+    if (compressor_ == nullptr) return false;
+    ZSTD_CCtx_setParameter(compressor_, ZSTD_c_compressionLevel, kCompressionLevel);
+    ZSTD_CCtx_setParameter(compressor_, ZSTD_c_windowLog, kWindowLog);
+  }
+  frame_open_ = true;
+  ZSTD_inBuffer input{text.data(), text.size(), 0};
+  for (size_t left = 1; left != 0;) {
+    const size_t used = compressed_.size();
+    compressed_.resize(used + text.size() / 6 + 512);
+    ZSTD_outBuffer output{compressed_.data(), compressed_.size(), used};
+    left = ZSTD_compressStream2(compressor_, &output, &input, end_frame ? ZSTD_e_end : ZSTD_e_flush);
+    if (ZSTD_isError(left) != 0) return false;
+    compressed_.resize(output.pos);
+  }
+  frame_open_ = !end_frame;
+  return true;
+}
+
+bool TraceFiles::fail(std::string_view cause) {
+  close_part();
+  messages_.warn("disk", "Cannot write traces in " + shell_word(settings_.dir) + ": " + std::string(cause) +
+                             ". The job goes on, and tracing resumes when it can. Make room or lift the limit, or set "
+                             "NCCL_PROFILER_DIR to another folder.");
+  failures_.fetch_add(1, std::memory_order_release);
+  return false;
+}
+
+}  // namespace nccl_profiler

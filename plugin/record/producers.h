@@ -1,0 +1,97 @@
+// Finds the calling thread's rings.
+//
+// Thread-local storage is avoided: in a library that is loaded late, the fast kind can make loading fail, and the
+// other kind costs a call in every callback. The thread pointer indexes a small table instead.
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "plugin/record/ring.h"
+
+namespace nccl_profiler {
+
+// A thread's rings and what its callbacks remember. It passes to another thread when this one ends.
+struct Producer {
+  static constexpr uint64_t kNoRun = ~uint64_t{0};
+
+  // The group that the thread is inside.
+  struct Group {
+    uint64_t first_ticks = 0;
+    uint64_t ranks = 0;  // a bit for each that was called
+    int32_t unlaunched = 0;
+    int32_t kernels = 0;
+    int32_t hand_overs = 0;
+    bool open = false;
+    bool lone_call = false;
+  };
+
+  // The operation and high stamp bits of a ring's latest ChannelRecord, as the drain has read it.
+  struct Run {
+    uint64_t payload = kNoRun;
+    uint64_t high_bits = 0;
+  };
+
+  Producer(BlockPool& pool, uint16_t index) : index(index), progress(pool), calls(pool) {}
+
+  std::atomic<uintptr_t> owner = 0;
+  uint64_t start_run = kNoRun, end_run = kNoRun;  // which operation a one-word record would belong to
+  Group group;
+  uint32_t kernel = 0;
+  uint8_t kernel_rank = UINT8_MAX;  // whose launch `kernel` is, once the current one has a number
+  uint8_t carrier_rank = 0;         // whom the thread last served
+  const uint16_t index;
+  Ring progress, calls;
+  std::array<uint64_t, 64> last_transfer_event{};
+
+  Producer* next = nullptr;
+  std::array<Run, 2> drained_runs;  // of starts and of ends; the drain thread's
+};
+
+class Producers {
+ public:
+  explicit Producers(BlockPool& pool);
+
+  // The calling thread's, if it is in the table.
+  Producer* find() const {
+    const uintptr_t thread = thread_pointer();
+    Producer* producer = table_[slot_of(thread)].load(std::memory_order_acquire);
+    return producer != nullptr && producer->owner.load(std::memory_order_relaxed) == thread ? producer : nullptr;
+  }
+
+  // The calling thread's; nullptr if there is no memory.
+  Producer* get() {
+    Producer* producer = find();
+    return producer != nullptr ? producer : attach();
+  }
+
+  Producer* first() const { return first_.load(std::memory_order_acquire); }
+
+ private:
+  static uintptr_t thread_pointer() {
+#if defined(__x86_64__)
+    uintptr_t pointer;
+    asm("mov %%fs:0, %0" : "=r"(pointer));
+    return pointer;
+#elif defined(__aarch64__)
+    return reinterpret_cast<uintptr_t>(__builtin_thread_pointer());
+#else
+    return pthread_self();
+#endif
+  }
+  static size_t slot_of(uintptr_t thread) { return thread * 0x9e3779b97f4a7c15 >> 54; }
+
+  Producer* attach();
+  Producer* adopt_or_create();
+
+  std::array<std::atomic<Producer*>, 1024> table_{};
+  std::atomic<Producer*> first_ = nullptr;
+  std::atomic<uint16_t> created_ = 0;
+  BlockPool& pool_;
+  pthread_key_t key_{};
+};
+
+}  // namespace nccl_profiler
