@@ -1,0 +1,119 @@
+#include "core/analysis/doctor/doctor.h"
+
+#include <fmt/core.h>
+
+#include "core/analysis/doctor/findings.h"
+#include "core/analysis/doctor/phrases.h"
+#include "core/text/words.h"
+
+namespace nccl_profiler {
+namespace {
+
+using doctor::united;
+using doctor::without;
+
+// After calls that disagree, a rank may return early, crash or stall. That is a consequence, and no second cause.
+bool follows_from(const Finding& mismatch, const Finding& later) {
+  if (later.kind == FindingKind::kTransportStall) return later.call.comm == mismatch.call.comm;
+  if (mismatch.waited_ns < 0 || later.kind == FindingKind::kMissingTrace) return false;
+  std::vector<int> involved;
+  for (const Side& side : mismatch.sides) involved = united(involved, side.ranks);
+  return later.time_ns >= mismatch.time_ns && without(united(later.culprits, later.suspects), involved).empty();
+}
+
+std::vector<Finding> findings_of(const doctor::Ledger& ledger, const doctor::Waits& waits) {
+  std::vector<Finding> findings = mismatch_findings(ledger, waits);
+  const auto mismatches = std::ssize(findings);
+  for (const doctor::Root& root : waits.roots()) {
+    Finding found = root_finding(ledger, waits, root);
+    const auto cause = std::find_if(findings.begin(), findings.begin() + mismatches,
+                                    [&](const Finding& mismatch) { return follows_from(mismatch, found); });
+    if (cause == findings.begin() + mismatches) {
+      findings.push_back(std::move(found));
+    } else {
+      cause->blocked = without(united(cause->blocked, found.blocked), cause->culprits);
+      cause->waited_ns = std::max(cause->waited_ns, found.waited_ns);
+    }
+  }
+  for (const doctor::Cycle& cycle : waits.cycles()) findings.push_back(cycle_finding(ledger, waits, cycle));
+  const auto gravity = [](const Finding& one) {
+    return std::tuple(one.waited_ns < 0, one.certainty, one.kind, one.time_ns);
+  };
+  std::stable_sort(findings.begin(), findings.end(),
+                   [&](const Finding& a, const Finding& b) { return gravity(a) < gravity(b); });
+  return findings;
+}
+
+std::string verdict_of(const Job& job, const Diagnosis& diagnosis) {
+  constexpr std::string_view kKinds[] = {"a dead rank",          "a GPU that does not start its work",
+                                         "different operations", "a count mismatch",
+                                         "a type mismatch",      "a root mismatch",
+                                         "calls out of order",   "a missing call",
+                                         "an extra call",        "an unmatched send or receive",
+                                         "a deadlock",           "a rank that cannot be seen",
+                                         "a stalled transport"};
+  if (diagnosis.findings.empty()) {
+    const auto warns = [&](std::string_view kind) {
+      return std::any_of(diagnosis.warnings.begin(), diagnosis.warnings.end(),
+                         [&](const DoctorWarning& one) { return one.kind == kind; });
+    };
+    const auto traced = std::count_if(job.ranks.begin(), job.ranks.end(), [](const Rank& rank) { return rank.traced; });
+    const std::string_view but =
+        warns("all_silent") || warns("long_wait") ? ", but the job stands still"
+        : warns("progress_not_visible") || warns("replays_not_visible") || traced < std::ssize(job.ranks)
+            ? ", but the traces cannot rule out a hang"
+            : "";
+    return fmt::format("No fault found in {} on {}{}.", counted(diagnosis.operations, "operation"),
+                       counted(traced, "rank"), but);
+  }
+  const Finding& first = diagnosis.findings[0];
+  std::string text = fmt::format("{}: {}",
+                                 first.waited_ns < 0 ? "Fault"
+                                 : job.is_live()     ? "The job hangs"
+                                                     : "The job hung",
+                                 kKinds[static_cast<size_t>(first.kind)]);
+  if (!first.culprits.empty()) {
+    text += fmt::format(". Culprit: {}", doctor::placed_ranks(job, first.culprits));
+  } else if (!first.suspects.empty()) {
+    text += fmt::format(". Look at {}", doctor::placed_ranks(job, first.suspects));
+  } else {
+    text += fmt::format(" on {}", job.comms[first.call.comm].label);
+  }
+  if (diagnosis.findings.size() == 1) return text + ".";
+  return fmt::format("{}. There are {} findings.", text, diagnosis.findings.size());
+}
+
+}  // namespace
+
+struct Doctor::Notes : doctor::Ledger {
+  using Ledger::Ledger;
+};
+
+Doctor::Doctor(const Job& job, int64_t stall_ns) : notes_(std::make_unique<Notes>(job, stall_ns)) {}
+Doctor::~Doctor() = default;
+
+void Doctor::on_launch(const Launch& launch) {
+  if (!notes_->job().from_pytorch && !launch.ops.empty()) notes_->add(launch);
+}
+
+Diagnosis Doctor::finish() {
+  const Job& job = notes_->job();
+  if (job.from_pytorch)
+    return {.verdict = "Not checked for faults: PyTorch's traces hold only a window of finished operations."};
+  notes_->finish();
+  const doctor::Waits waits(*notes_);
+  Diagnosis diagnosis = {.findings = findings_of(*notes_, waits),
+                         .unchecked = doctor::unchecked_in(job),
+                         .operations = notes_->operations()};
+  diagnosis.warnings = warnings_of(*notes_, waits, diagnosis.findings);
+  diagnosis.verdict = verdict_of(job, diagnosis);
+  return diagnosis;
+}
+
+Diagnosis diagnose(const Job& job, int64_t stall_ns, Progress progress) {
+  Doctor doctor(job, stall_ns);
+  replay(job, {&doctor}, std::move(progress));
+  return doctor.finish();
+}
+
+}  // namespace nccl_profiler

@@ -1,0 +1,212 @@
+#include "core/analysis/doctor/phases.h"
+
+#include <set>
+
+namespace nccl_profiler::doctor {
+namespace {
+
+constexpr int64_t kMostLaunchesAhead = 4096;  // a host that got this far past a call was not held by it
+constexpr int64_t kNotHeld = INT64_MAX;
+
+using Round = std::pair<const Lane*, int64_t>;
+
+class Inference {
+ public:
+  explicit Inference(const Ledger& ledger)
+      : ledger_(ledger),
+        job_(ledger.job()),
+        meetings_(ledger.meetings()),
+        outlived_(outlived_traces(ledger)),
+        held_(job_.ranks.size(), kNotHeld),
+        unseen_(job_.ranks.size()),
+        spread_from_(job_.ranks.size()) {}
+
+  std::vector<Meeting> run() {
+    if (meetings_.empty()) return {};
+    for (Meeting& meeting : meetings_) correct(meeting);
+    gather_unseen();
+    for (const Meeting& meeting : meetings_) hold_attendees(meeting);
+    spread();
+    for (const int rank : awaited_ranks()) doubt_last_call(rank);
+    spread();
+    return settle();
+  }
+
+ private:
+  bool surely_absent(const Absentee& absentee) const { return !absentee.unsure && !outlived_[absentee.rank]; }
+
+  void correct(Meeting& meeting) const {
+    const auto finished = [](const Attendee& one) { return one.call.phase == Phase::kDone && one.call.needs_all(); };
+    const bool all_started =
+        meeting.disagreement < 0 && std::any_of(meeting.present.begin(), meeting.present.end(), finished);
+    for (auto& [rank, call] : meeting.present) {
+      const auto lived_on = [&, start_ns = call.start_ns](const Absentee& absentee) {
+        return surely_absent(absentee) && job_.ranks[absentee.rank].last_ns > start_ns + ledger_.stall_ns() / 2;
+      };
+      // NCCL can report an end that never happened.
+      if (finished({rank, call}) && meeting.disagreement < 0 && ledger_.log(rank).last_end_ns >= 0 &&
+          !ledger_.log(rank).got_past(call) && std::any_of(meeting.absent.begin(), meeting.absent.end(), lived_on))
+        call.phase = Phase::kUnknown;
+      // A `pending` line outlives its operation where the end was lost.
+      const bool lossy = job_.ranks[rank].lost_records > 0 || job_.ranks[rank].lost_ops > 0;
+      const bool passed = all_started || (call.stream > 0 && ledger_.log(rank).got_past(call));
+      if (call.unfinished() && ((lossy && passed) || is_in_gap(rank, call))) call.phase = Phase::kDone;
+    }
+  }
+
+  bool is_in_gap(int rank, const Call& call) const {
+    const std::vector<Gap>& gaps = job_.ranks[rank].gaps;
+    return std::any_of(gaps.begin(), gaps.end(), [&](const Gap& gap) {
+      return gap.reason != "rotated" && gap.first_order <= call.order && call.order <= gap.last_order;
+    });
+  }
+
+  bool may_be_open(int rank, const Call& call) const {
+    const RankLog& log = ledger_.log(rank);
+    return call.phase == Phase::kUnknown && !log.got_past(call) && log.last.launch - call.launch < kMostLaunchesAhead;
+  }
+
+  void gather_unseen() {
+    for (int rank = 0; rank < std::ssize(job_.ranks); ++rank) {
+      std::vector<UnseenCall>& calls = unseen_[rank] = ledger_.log(rank).unseen.oldest_first();
+      std::erase_if(calls, [&](const UnseenCall& one) { return !may_be_open(rank, one.call); });
+      std::sort(calls.begin(), calls.end(), [](const auto& a, const auto& b) { return a.call.launch < b.call.launch; });
+      spread_from_[rank] = calls.size();
+      for (const UnseenCall& one : calls) rounds_[{one.lane, one.round}].emplace_back(rank, &one.call);
+    }
+  }
+
+  void hold(int rank, int64_t launch) {
+    if (launch >= held_[rank]) return;
+    held_[rank] = launch;
+    newly_held_.push_back(rank);
+  }
+
+  void hold_attendees(const Meeting& meeting) {
+    const bool lacks_one = std::any_of(meeting.absent.begin(), meeting.absent.end(),
+                                       [&](const Absentee& a) { return surely_absent(a); }) ||
+                           std::any_of(meeting.present.begin(), meeting.present.end(),
+                                       [](const Attendee& attendee) { return attendee.call.unfinished(); });
+    for (const auto& [rank, call] : meeting.present) {
+      // A mismatch need not hang, and did not if the host went on calling.
+      const bool disputed =
+          meeting.disagreement >= 0 && ledger_.log(rank).last.call_ns - call.call_ns < ledger_.stall_ns();
+      const bool open = may_be_open(rank, call) && (lacks_one || disputed);
+      if (open) stuck_.emplace(meeting.lane, meeting.round);
+      if (open || call.unfinished()) hold(rank, call.launch);
+    }
+  }
+
+  void hold_round(const UnseenCall& one) {
+    if (!stuck_.emplace(one.lane, one.round).second) return;
+    for (const auto& [rank, call] : rounds_[{one.lane, one.round}]) hold(rank, call->launch);
+  }
+
+  // What a held rank launched later cannot finish on its peers either.
+  void spread() {
+    while (!newly_held_.empty()) {
+      const int rank = newly_held_.back();
+      newly_held_.pop_back();
+      for (size_t& from = spread_from_[rank]; from > 0 && unseen_[rank][from - 1].call.launch > held_[rank];)
+        hold_round(unseen_[rank][--from]);
+    }
+  }
+
+  // Those that others wait for, and that are not known to wait themselves.
+  std::set<int> awaited_ranks() const {
+    std::set<int> awaited, waiting;
+    for (const Meeting& meeting : meetings_) {
+      for (const Absentee& absentee : meeting.absent)
+        if (surely_absent(absentee) && held_[absentee.rank] == kNotHeld) awaited.insert(absentee.rank);
+      for (const auto& [rank, call] : meeting.present) {
+        if (call.phase == Phase::kEnqueued && call.launch == held_[rank]) awaited.insert(rank);
+        if (call.waits()) waiting.insert(rank);
+      }
+    }
+    for (const int rank : waiting) awaited.erase(rank);
+    return awaited;
+  }
+
+  // A rank that seems to do nothing may be inside its last call, if no participant of that call was seen to get
+  // further.
+  void doubt_last_call(int rank) {
+    const bool idle = held_[rank] == kNotHeld;
+    const int64_t last_launch = idle ? ledger_.log(rank).last.launch : held_[rank] - 1;
+    for (const UnseenCall& one : unseen_[rank]) {
+      if (one.call.launch != last_launch) continue;
+      const auto& attendees = rounds_[{one.lane, one.round}];
+      const std::vector<Seat>& seats = one.lane->seats();
+      const auto went_on = [&](const auto& other) {
+        return ledger_.log(other.first).last.launch > other.second->launch;
+      };
+      if (std::ssize(attendees) ==
+              std::count_if(seats.begin(), seats.end(), [](const Seat& seat) { return seat.log; }) &&
+          (!idle || std::none_of(attendees.begin(), attendees.end(), went_on)))
+        hold_round(one);
+    }
+  }
+
+  std::vector<Meeting> settle() {
+    std::set<Round> unrecorded = stuck_;
+    for (const Meeting& meeting : meetings_) unrecorded.erase({meeting.lane, meeting.round});
+    // By lane and round as the ranks hold them, so that the result does not depend on addresses.
+    for (int rank = 0; rank < std::ssize(unseen_); ++rank) {
+      for (const UnseenCall& one : unseen_[rank]) {
+        if (one.call.launch != held_[rank] || unrecorded.erase({one.lane, one.round}) == 0) continue;
+        Meeting& meeting = meetings_.emplace_back(Meeting{.lane = one.lane, .round = one.round, .call = one.call});
+        for (const auto& [member, call] : rounds_[{one.lane, one.round}]) meeting.present.push_back({member, *call});
+      }
+    }
+    for (Meeting& meeting : meetings_) {
+      const bool stuck = stuck_.contains({meeting.lane, meeting.round});
+      for (auto& [rank, call] : meeting.present) {
+        if (call.phase != Phase::kUnknown) continue;
+        const bool open = stuck && may_be_open(rank, call) && call.launch >= held_[rank];
+        call.phase = !open ? Phase::kDone : call.launch == held_[rank] ? Phase::kStarted : Phase::kEnqueued;
+        call.inferred = true;
+        // The wait shows only once the host has stopped calling.
+        const Call& last = meeting.absent.empty() ? ledger_.log(rank).last : meeting.lane->seat_of(rank)->enqueued;
+        call.start_ns = std::max(call.call_ns, last.call_ns);
+      }
+    }
+    return std::move(meetings_);
+  }
+
+  const Ledger& ledger_;
+  const Job& job_;
+  std::vector<Meeting> meetings_;
+  std::vector<bool> outlived_;
+  std::vector<int64_t> held_;  // by rank: its first launch that cannot have finished
+  std::vector<int> newly_held_;
+  std::vector<std::vector<UnseenCall>> unseen_;  // by rank and launch
+  std::vector<size_t> spread_from_;
+  std::map<Round, std::vector<std::pair<int, const Call*>>> rounds_;
+  std::set<Round> stuck_;
+};
+
+}  // namespace
+
+std::vector<Meeting> open_meetings(const Ledger& ledger) { return Inference(ledger).run(); }
+
+std::vector<bool> outlived_traces(const Ledger& ledger) {
+  const Job& job = ledger.job();
+  std::vector<bool> outlived(job.ranks.size());
+  for (const Lane& lane : ledger.lanes()) {
+    for (const Seat& seat : lane.seats())
+      if (seat.log != nullptr && seat.missed_done_ns > job.ranks[seat.rank].last_ns + kHeartbeatSlackNs)
+        outlived[seat.rank] = true;
+    // Where progress is not visible, the sign is that the others kept calling.
+    for (const Meeting& meeting : lane.meetings()) {
+      const auto& [rank, call] = meeting.present[0];
+      if (call.phase != Phase::kUnknown || meeting.absent.empty()) continue;
+      const int64_t last_call_ns = lane.seat_of(rank)->enqueued.call_ns;
+      if (last_call_ns - call.call_ns < ledger.stall_ns() / 2) continue;
+      for (const Absentee& absentee : meeting.absent)
+        if (!absentee.unsure && job.ranks[absentee.rank].last_ns + kHeartbeatSlackNs < last_call_ns)
+          outlived[absentee.rank] = true;
+    }
+  }
+  return outlived;
+}
+
+}  // namespace nccl_profiler::doctor
