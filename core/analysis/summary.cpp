@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <tuple>
+#include <set>
 
 #include "core/analysis/summary_notes.h"
 #include "core/job/bandwidth.h"
@@ -14,6 +14,8 @@ namespace {
 // Past this many sizes of one operation, as in a mixture of experts, new ones go into a row for each power of two.
 constexpr int kMostSizes = 64;
 constexpr uint8_t kComposite = 1, kUnmatched = 2, kSizeRange = 4, kByCount = 8;
+
+int64_t size_class(int64_t bytes) { return static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(bytes))); }
 
 }  // namespace
 
@@ -29,7 +31,7 @@ Summariser::Tally& Summariser::tally_of(const Match& match, bool unmatched) {
     ++sizes;
   } else {
     key.kind |= kSizeRange;
-    key.size = static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(match.bytes)));
+    key.size = size_class(match.bytes);
   }
   const SummaryRow blank{.comm = match.comm,
                          .op = match.op,
@@ -108,47 +110,82 @@ void Summariser::Tally::merge(const Tally& other) {
   for (double SummaryRow::*field :
        {&SummaryRow::total_bytes, &SummaryRow::total_transfer_ns, &SummaryRow::total_wait_ns})
     row.*field += other.row.*field;
+  row.bytes_max = std::max({row.bytes_max, row.bytes, other.row.bytes_max, other.row.bytes});
   row.bytes = std::min(row.bytes, other.row.bytes);
-  row.bytes_max = std::max({row.bytes_max, other.row.bytes_max, other.row.bytes});
   if (row.proto != other.row.proto) row.proto = {};
   times.merge(other.times);
   timed_bytes += other.timed_bytes;
   timed_ns += other.timed_ns;
 }
 
-Summary Summariser::finish() const {
-  // Where sizes overflowed, the first ones join their ranges too, so that no two rows overlap.
-  std::map<std::tuple<int, std::string_view, uint8_t, int64_t, std::string_view>, Tally> sorted;
+SummaryRow Summariser::Tally::figures(int comm_size) {
+  if (row.bytes_max == row.bytes) row.bytes_max = kAbsent;
+  if (row.timed_calls == 0) return row;
+  row.min_ns = times.percentile(0);
+  row.p50_ns = times.percentile(50);
+  row.p90_ns = times.percentile(90);
+  row.p99_ns = times.percentile(99);
+  row.max_ns = times.percentile(100);
+  if (row.p50_ns == 0 || row.bytes < 0 || row.unmatched || comm_size == 0) return row;
+  row.algbw_gbs = row.bytes_max >= 0 ? algbw_gbs(timed_bytes, timed_ns)
+                                     : algbw_gbs(static_cast<double>(row.bytes), static_cast<double>(row.p50_ns));
+  row.busbw_gbs = row.algbw_gbs * bus_factor(row.op, comm_size);
+  return row;
+}
+
+// Where sizes overflowed, the first ones join their ranges too, so that no two rows overlap.
+std::vector<Summariser::CommTallies> Summariser::tallies_by_comm() const {
+  std::vector<CommTallies> by_comm(job_.comms.size());
   std::map<std::pair<int, uint16_t>, bool> overflowed;
   for (const auto& [key, tally] : tallies_) overflowed[{key.comm, key.op.id()}] |= (key.kind & kSizeRange) != 0;
   for (const auto& [key, tally] : tallies_) {
     const bool ranged = overflowed[{key.comm, key.op.id()}] && (key.kind & kByCount) == 0;
-    const int64_t size =
-        ranged ? static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(tally.row.bytes))) : key.size;
-    const auto [place, fresh] =
-        sorted.try_emplace({key.comm, key.op.text(), key.kind & ~kSizeRange, size, key.algo.text()}, tally);
-    if (fresh) continue;
-    place->second.row.bytes_max = std::max(place->second.row.bytes_max, place->second.row.bytes);
-    place->second.merge(tally);
+    const RowKey row{key.op.text(), key.kind | (ranged ? kSizeRange : 0),
+                     ranged ? size_class(tally.row.bytes) : key.size, key.algo.text()};
+    if (const auto [place, fresh] = by_comm[key.comm].try_emplace(row, tally); !fresh) place->second.merge(tally);
   }
+  return by_comm;
+}
 
-  Summary summary = summary_;
-  for (auto& [key, tally] : sorted) {
-    SummaryRow& row = tally.row;
-    if (row.bytes_max == row.bytes) row.bytes_max = kAbsent;
-    if (row.timed_calls > 0) {
-      for (const auto& [field, percent] :
-           {std::pair(&row.min_ns, 0), {&row.p50_ns, 50}, {&row.p90_ns, 90}, {&row.p99_ns, 99}, {&row.max_ns, 100}})
-        *field = tally.times.percentile(percent);
+std::vector<CommFamily> Summariser::find_families(std::vector<CommTallies>& by_comm) const {
+  std::map<std::pair<int, std::set<std::tuple<std::string_view, uint8_t, int64_t>>>, size_t> numbers;
+  std::vector<CommFamily> families;
+  for (int comm = 0; comm < static_cast<int>(by_comm.size()); ++comm) {
+    decltype(numbers)::key_type likeness(job_.comms[comm].size(), {});
+    for (const auto& [key, tally] : by_comm[comm]) {
+      const auto& [op, kind, size, algo] = key;
+      likeness.second.emplace(op, kind, (kind & kSizeRange) != 0 ? 0 : size);
     }
-    const int size = job_.comms[row.comm].size();
-    if (row.p50_ns > 0 && row.bytes >= 0 && !row.unmatched && size > 0) {
-      row.algbw_gbs = row.bytes_max >= 0 ? algbw_gbs(tally.timed_bytes, tally.timed_ns)
-                                         : algbw_gbs(static_cast<double>(row.bytes), static_cast<double>(row.p50_ns));
-      row.busbw_gbs = row.algbw_gbs * bus_factor(row.op, size);
-    }
-    summary.rows.push_back(row);
+    const size_t number = numbers.try_emplace(likeness, families.size()).first->second;
+    if (number == families.size()) families.emplace_back();
+    families[number].comms.push_back(comm);
   }
+  for (CommFamily& family : families) {
+    std::map<RowKey, std::pair<Tally, CommFamily::Row>> merged;
+    for (const int comm : family.comms) {
+      for (const auto& [key, tally] : by_comm[comm]) {
+        const auto [place, fresh] = merged.try_emplace(key, tally, CommFamily::Row{});
+        auto& [sum, row] = place->second;
+        if (!fresh) sum.merge(tally);
+        const double busbw_gbs = tally.row.busbw_gbs;
+        if (busbw_gbs >= 0 && (row.slowest_comm < 0 || busbw_gbs < row.slowest_busbw_gbs)) row = {{}, comm, busbw_gbs};
+      }
+    }
+    for (auto& [key, entry] : merged) {
+      entry.second.all = entry.first.figures(job_.comms[family.comms[0]].size());
+      entry.second.all.comm = family.comms[0];
+      family.rows.push_back(entry.second);
+    }
+  }
+  return families;
+}
+
+Summary Summariser::finish() const {
+  Summary summary = summary_;
+  std::vector<CommTallies> by_comm = tallies_by_comm();
+  for (CommTallies& tallies : by_comm)
+    for (auto& [key, tally] : tallies) summary.rows.push_back(tally.figures(job_.comms[tally.row.comm].size()));
+  summary.families = find_families(by_comm);
   for (const RankTotals& totals : summary.ranks) summary.ops += totals.ops;
   for (const Rank& rank : job_.ranks) summary.lost_ops += rank.lost_ops;
   for (const auto& [id, ops] : untimed_) {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -34,6 +35,17 @@ struct SummaryRow {
   bool nominal() const;
 };
 
+// Communicators of one size that run the same operations, such as all tensor-parallel groups.
+struct CommFamily {
+  struct Row {
+    SummaryRow all;  // its `comm` is the first's
+    int slowest_comm = -1;
+    double slowest_busbw_gbs = -1;
+  };
+  std::vector<int> comms;
+  std::vector<Row> rows;
+};
+
 struct RankTotals {
   int64_t ops = 0;
   double transfer_ns = 0;
@@ -47,7 +59,8 @@ struct UntimedOps {
 };
 
 struct Summary {
-  std::vector<SummaryRow> rows;   // by communicator, operation and size
+  std::vector<SummaryRow> rows;  // by communicator, operation and size
+  std::vector<CommFamily> families;
   std::vector<RankTotals> ranks;  // by global rank
   std::vector<UntimedOps> untimed;
   int64_t ops = 0;
@@ -88,10 +101,16 @@ class Summariser : public ReplaySink {
     double timed_bytes = 0, timed_ns = 0;
 
     void merge(const Tally& other);
+    SummaryRow figures(int comm_size);
   };
+  // Operation, kind, size and algorithm.
+  using RowKey = std::tuple<std::string_view, uint8_t, int64_t, std::string_view>;
+  using CommTallies = std::map<RowKey, Tally>;
 
   Tally& tally_of(const Match& match, bool unmatched);
   void count(const Match& match, bool unmatched);
+  std::vector<CommTallies> tallies_by_comm() const;
+  std::vector<CommFamily> find_families(std::vector<CommTallies>& by_comm) const;
 
   const Job& job_;
   Summary summary_;

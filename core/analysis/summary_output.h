@@ -16,7 +16,7 @@ void write_transfer(JsonWriter& json, const Transfer& transfer);
 // The summary's keys, into an open object.
 void write_summary(JsonWriter& json, const Job& job, const Summary& summary);
 
-// Past `most_rows`, only the rows with the most GPU time are shown.
+// Past `most_rows`, each family of communicators is shown as one, and then only the rows with the most GPU time.
 std::string summary_text(const Job& job, const Summary& summary, size_t most_rows);
 
 }  // namespace nccl_profiler

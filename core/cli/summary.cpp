@@ -11,11 +11,11 @@ class SummaryCommand : public Command {
  public:
   std::vector<Flag> flags() override {
     return input_.flags({{"--json", &json_, "Print one JSON object"},
-                         {"--all", &all_, "Show every row, not only the 50 with the most GPU time"}});
+                         {"--all", &all_, "Show every communicator and row, however many"}});
   }
 
   int run() override {
-    constexpr size_t kMostRows = 50;
+    constexpr size_t kMostRows = 40;
     const Job& job = input_.newest_job();
     Summariser summariser(job);
     replay(job, {&summariser}, progress_meter("Reading operations"));
