@@ -15,8 +15,9 @@ int64_t to_12_bits(int64_t ns) {
 
 void DurationHistogram::merge(DurationHistogram other) {
   other.compact();
-  bins_.insert(bins_.end(), other.bins_.begin(), other.bins_.end());
-  std::sort(bins_.begin(), bins_.end(), [](const Bin& a, const Bin& b) { return a.ns < b.ns; });
+  const auto theirs = bins_.insert(bins_.end(), other.bins_.begin(), other.bins_.end());
+  std::inplace_merge(bins_.begin(), theirs, bins_.end(), [](const Bin& a, const Bin& b) { return a.ns < b.ns; });
+  compact();
 }
 
 void DurationHistogram::compact() {

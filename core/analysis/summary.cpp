@@ -154,7 +154,7 @@ std::vector<CommFamily> Summariser::find_families(std::vector<CommTallies>& by_c
     decltype(numbers)::key_type likeness(job_.comms[comm].size(), {});
     for (const auto& [key, tally] : by_comm[comm]) {
       const auto& [op, kind, size, algo] = key;
-      likeness.second.emplace(op, kind, (kind & kSizeRange) != 0 ? 0 : size);
+      if (op != kRecv.text()) likeness.second.emplace(op, kind, (kind & kSizeRange) != 0 ? 0 : size);
     }
     const size_t number = numbers.try_emplace(likeness, families.size()).first->second;
     if (number == families.size()) families.emplace_back();

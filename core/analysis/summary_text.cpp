@@ -26,8 +26,8 @@ constexpr Mark kMarks[] = {
      [](const SummaryRow& row) { return row.nominal() && row.busbw_gbs >= 0; }},
     {'s', "shared a kernel interval with other operations, which is split by bytes and counted once",
      [](const SummaryRow& row) { return row.shared_calls > 0 && !is_p2p(row.op); }},
-    {'t', "not every call has a time",
-     [](const SummaryRow& row) { return row.timed_calls > 0 && row.timed_calls < row.calls; }},
+    {'t', "more than 1% of the calls have no time",
+     [](const SummaryRow& row) { return row.timed_calls > 0 && row.timed_calls * 100 < row.calls * 99; }},
     {'u', "kernels that could not be matched across ranks, one a call, waiting included",
      [](const SummaryRow& row) { return row.unmatched; }}};
 

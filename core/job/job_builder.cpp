@@ -54,6 +54,21 @@ std::vector<SharedMoment> shared_moments(const Job& job, const WriterGroup& grou
   return moments;
 }
 
+// By how many a member had made before, which no clock can confuse; then by lowest rank.
+std::vector<SharedComm> in_order_of_creation(const std::vector<SharedComm>& comms, const GlobalRanks& ranks) {
+  std::multimap<std::pair<ptrdiff_t, int>, const SharedComm*> sorted;
+  for (const SharedComm& comm : comms) {
+    std::pair<ptrdiff_t, int> key(0, INT32_MAX);
+    for (const Seat& seat : comm)
+      key = {std::max(key.first, seat.comm - seat.writer->comms.data()),
+             std::min(key.second, ranks.of.at(seat.writer))};
+    sorted.emplace(key, &comm);
+  }
+  std::vector<SharedComm> ordered;
+  for (const auto& [key, comm] : sorted) ordered.push_back(*comm);
+  return ordered;
+}
+
 std::vector<Gap> find_gaps(const WriterIndex& writer, int64_t calls) {
   OrderSet known = writer.finished;
   for (const auto& [order, loose] : writer.pending) known.add(order);
@@ -141,7 +156,7 @@ Job build_job(const WriterGroup& group, const FolderOptions& options, std::map<s
 
   const std::map<const CommIndex*, int64_t> aborts = find_aborts(group, options.stall_ns);
   const bool all_traced = group.writers.size() == job.ranks.size();
-  for (const SharedComm& seats : group.comms) {
+  for (const SharedComm& seats : in_order_of_creation(group.comms, ranks)) {
     const int index = static_cast<int>(job.comms.size());
     Comm& comm = job.comms.emplace_back(Comm{.id = fmt::format("0x{:016x}", seats[0].comm->line.key.comm),
                                              .members = std::vector<Member>(comm_size(seats)),

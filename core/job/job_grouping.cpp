@@ -140,8 +140,6 @@ std::vector<WriterGroup> group_into_jobs(std::vector<const WriterIndex*> writers
     return std::tie(a->first_ns, a->src) < std::tie(b->first_ns, b->src);
   });
   std::vector<SharedComm> comms = find_shared_comms(writers);
-  std::stable_sort(comms.begin(), comms.end(),
-                   [](const SharedComm& a, const SharedComm& b) { return opened_ns(a[0]) < opened_ns(b[0]); });
   WriterSets sets(writers);
   for (const SharedComm& comm : comms)
     for (const Seat& seat : comm) sets.join(comm[0].writer, seat.writer);

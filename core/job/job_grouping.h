@@ -19,7 +19,7 @@ using SharedComm = std::vector<Seat>;
 
 struct WriterGroup {
   std::vector<const WriterIndex*> writers;  // oldest first
-  std::vector<SharedComm> comms;            // oldest first
+  std::vector<SharedComm> comms;
 };
 
 // Oldest first.

@@ -39,6 +39,16 @@ class NameTable {
   uint16_t overflow_ = 0;
 };
 
+using Ends = std::pair<uint64_t, uint64_t>;
+
+template <typename Block>
+Ends ends_of(std::string_view text) {
+  Block first = 0, last = 0;
+  memcpy(&first, text.data(), sizeof first);
+  memcpy(&last, text.data() + text.size() - sizeof last, sizeof last);
+  return {first, last};
+}
+
 NameTable& table() {
   static NameTable& instance = *new NameTable;
   return instance;
@@ -46,20 +56,23 @@ NameTable& table() {
 
 }  // namespace
 
-Name::Name(std::string_view text) {
-  if (text.empty()) return;
+// Four of these for each line read, so a word of up to 16 bytes is known by its two ends, without a call.
+uint16_t Name::find(std::string_view text) {
+  if (text.size() > 16) return table().find(text);
   struct Cached {
-    std::string_view text;
+    Ends ends;
+    uint8_t size = 0;
     uint16_t id = 0;
   };
   thread_local std::array<Cached, 256> cache;
-  const auto byte = [&](size_t at) -> size_t { return static_cast<unsigned char>(text[at]); };
-  Cached& slot = cache[(text.size() * 37 + byte(0) * 7 + byte(text.size() - 1)) % cache.size()];
-  if (slot.text != text) {
-    slot.id = table().find(text);
-    slot.text = table().text(slot.id);
-  }
-  id_ = slot.id;
+  const Ends ends = text.size() >= 8   ? ends_of<uint64_t>(text)
+                    : text.size() >= 4 ? ends_of<uint32_t>(text)
+                    : text.size() >= 2 ? ends_of<uint16_t>(text)
+                                       : ends_of<uint8_t>(text);
+  Cached& slot = cache[(ends.first + 31 * ends.second) * 0x9e3779b97f4a7c15 >> 56];
+  if (slot.ends != ends || slot.size != text.size())
+    slot = {ends, static_cast<uint8_t>(text.size()), table().find(text)};
+  return slot.id;
 }
 
 std::string_view Name::text() const { return table().text(id_); }

@@ -9,7 +9,7 @@ namespace nccl_profiler {
 class Name {
  public:
   constexpr Name() = default;
-  explicit Name(std::string_view text);  // thread-safe
+  explicit Name(std::string_view text) : id_(text.empty() ? 0 : find(text)) {}  // thread-safe
   static constexpr Name known(uint16_t id) {
     Name name;
     name.id_ = id;
@@ -22,6 +22,8 @@ class Name {
   constexpr bool operator==(const Name&) const = default;
 
  private:
+  static uint16_t find(std::string_view text);
+
   uint16_t id_ = 0;
 };
 

@@ -51,7 +51,11 @@ class Replay::Player {
     }
     feed_.start();
     do {
-      for (; !ready_.empty(); ready_.pop_front()) step(ready_.front());
+      while (queue_woken(), !ready_.empty()) {
+        const int rank = ready_.front();
+        ready_.pop_front();
+        step(rank);
+      }
     } while (break_standstill());
     feed_.pause();
     if (progress_) progress_(1);
@@ -60,6 +64,7 @@ class Replay::Player {
  private:
   struct RankState {
     std::deque<std::unique_ptr<OpenLaunch>> open;  // oldest first
+    unsigned steps = 0;
     bool ready = false;
     bool drained = false;  // for now
     bool over = false;     // for good
@@ -68,7 +73,17 @@ class Replay::Player {
   };
 
   void wake(int rank) {
-    if (!std::exchange(ranks_[rank].ready, true)) ready_.push_back(rank);
+    if (!std::exchange(ranks_[rank].ready, true)) woken_.push_back(rank);
+  }
+
+  // A rank keeps its turn for a few launches, while it and its closest peers are in the processor's cache.
+  void queue_woken() {
+    constexpr unsigned kLaunchesPerTurn = 32;
+    // Delivering can wake more.
+    for (size_t i = 0; i < woken_.size(); ++i) deliver_matched(ranks_[woken_[i]]);
+    for (const int rank : woken_)
+      ++ranks_[rank].steps % kLaunchesPerTurn == 0 ? ready_.push_back(rank) : ready_.push_front(rank);
+    woken_.clear();
   }
 
   void step(int rank) {
@@ -205,7 +220,7 @@ class Replay::Player {
       look_again(*state.open.front(), false);
       look_again(*state.open.back(), false);
     }
-    if (!ready_.empty()) return true;
+    if (!woken_.empty()) return true;
     bool moved = false;
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
       if (ranks_[rank].drained || ranks_[rank].open.size() > most_open_) continue;
@@ -215,7 +230,7 @@ class Replay::Player {
     if (moved) return true;
     for (RankState& state : ranks_)
       if (state.open.size() > most_open_) look_again(*state.open.front(), true);
-    return !ready_.empty();
+    return !woken_.empty();
   }
 
   const Job& job_;
@@ -225,6 +240,7 @@ class Replay::Player {
   std::vector<std::unordered_map<uint64_t, Lane>> lanes_;  // by communicator
   std::vector<RankState> ranks_;
   std::deque<int> ready_;
+  std::vector<int> woken_;
   size_t most_open_;  // launches a rank; past it, the oldest is taken as unmatched
   bool to_the_end_ = false;
   double total_ops_ = 1, played_ops_ = 0;

@@ -3,8 +3,10 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <memory>
 
 #include "core/trace/operations.h"
+#include "core/trace/read/line_reader.h"
 
 namespace nccl_profiler {
 namespace {
@@ -13,12 +15,25 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kEachByte = 0x0101010101010101;
 
-constexpr std::array<uint8_t, 256> kHexDigits = [] {
-  std::array<uint8_t, 256> digits{};
-  digits.fill(0xff);
-  for (uint8_t value = 0; value < 16; ++value) digits["0123456789abcdef"[value]] = value;
-  return digits;
-}();
+constexpr uint64_t kHighBits = kEachByte * 0x80;
+
+uint64_t load(const char* at) {
+  uint64_t block = 0;
+  memcpy(&block, at, sizeof block);
+  return block;
+}
+
+// The high bit of each byte from `low` to `high`, both under 0x80.
+constexpr uint64_t bytes_within(uint64_t block, uint8_t low, uint8_t high) {
+  const uint64_t seven_bits = block & ~kHighBits;
+  return (seven_bits + kEachByte * (0x80 - low)) & ~(seven_bits + kEachByte * (0x7f - high)) & ~block & kHighBits;
+}
+
+constexpr uint32_t eight_digits(uint64_t block) {
+  block = (block * 10 + (block >> 8)) & 0x00ff00ff00ff00ff;
+  block = (block * 100 + (block >> 16)) & 0x0000ffff0000ffff;
+  return static_cast<uint32_t>(block * 10'000 + (block >> 32));
+}
 
 // It may look a little past the end, into the padding, but never succeeds there.
 class Scanner {
@@ -42,21 +57,26 @@ class Scanner {
   [[gnu::always_inline]] void word(const char (&key)[N], std::string_view& out) {
     if (!skip(key)) return;
     const char* first = at_;
-    while (at_ < end_ && *at_ != '"' && *at_ != '\\' && static_cast<signed char>(*at_) >= ' ') ++at_;
+    for (int count = 8; count == 8 && at_ < end_; at_ += count) {
+      const uint64_t block = load(at_);
+      count = std::countr_zero(~(bytes_within(block, '#', '[') | bytes_within(block, ']', '~')) & kHighBits) / 8;
+    }
     out = {first, static_cast<size_t>(at_ - first)};
     ok_ &= skip("\"");
   }
 
-  uint64_t hex() {
+  [[gnu::always_inline]] uint64_t hex() {
     uint64_t value = 0;
-    uint8_t seen = 0;
-    for (int i = 0; i < 16; ++i) {
-      const uint8_t digit = kHexDigits[static_cast<uint8_t>(at_[i])];
-      seen |= digit;
-      value = value << 4 | digit;
+    for (int half = 0; half < 2; ++half, at_ += 8) {
+      uint64_t block = __builtin_bswap64(load(at_));
+      const uint64_t letters = bytes_within(block, 'a', 'f');
+      ok_ &= (letters | bytes_within(block, '0', '9')) == kHighBits;
+      block = (block & kEachByte * 15) + (letters >> 7) * 9;
+      block = (block | block >> 4) & 0x00ff00ff00ff00ff;
+      block = (block | block >> 8) & 0x0000ffff0000ffff;
+      value = value << 32 | static_cast<uint32_t>(block | block >> 16);
     }
-    at_ += 16;
-    ok_ &= seen < 16 && skip("\"");
+    ok_ &= skip("\"");
     return value;
   }
 
@@ -65,20 +85,22 @@ class Scanner {
 
  private:
   // Eight digits at a time.
-  int64_t digits() {
+  [[gnu::always_inline]] int64_t digits() {
     static constexpr uint64_t kPowers[] = {1, 10, 100, 1000, 10'000, 100'000, 1'000'000, 10'000'000, 100'000'000};
     const char* first = at_;
     uint64_t value = 0;
-    for (int count = 8; count == 8 && at_ - first < 24; at_ += count) {
-      uint64_t block = 0;
-      memcpy(&block, at_, 8);
-      block ^= kEachByte * '0';
-      count = std::countr_zero(((block + kEachByte * 0x76) | block) & kEachByte * 0x80) / 8;
-      if (count == 0) break;
-      block <<= 8 * (8 - count);
-      block = (block * 10 + (block >> 8)) & 0x00ff00ff00ff00ff;
-      block = (block * 100 + (block >> 16)) & 0x0000ffff0000ffff;
-      value = value * kPowers[count] + static_cast<uint32_t>(block * 10'000 + (block >> 32));
+    for (int blocks = 0; blocks < 3; ++blocks) {
+      const uint64_t block = load(at_) ^ kEachByte * '0';
+      const uint64_t others = ((block + kEachByte * 0x76) | block) & kHighBits;
+      if (others == 0) {
+        value = value * kPowers[8] + eight_digits(block);
+        at_ += 8;
+        continue;
+      }
+      const int count = std::countr_zero(others) / 8;
+      value = value * kPowers[count] + eight_digits(block << 8 << (56 - 8 * count));
+      at_ += count;
+      break;
     }
     const auto length = at_ - first;
     ok_ &= length >= 1 && length <= 19 && (*first != '0' || length == 1) && value <= kLargestNumber;
@@ -89,6 +111,50 @@ class Scanner {
   const char* end_;
   bool ok_ = true;
 };
+
+// Reads the keys from `comm_rank` to `stream` into a blank line. Returns their length; 0 on a surprise.
+size_t scan_call(std::string_view text, OpLine& line) {
+  line = {};
+  Scanner scan(text);
+  scan.number(R"(,"comm_rank":)", line.comm_rank);
+  scan.number(R"(,"comm_size":)", line.comm_size);
+  scan.word(R"(,"op":")", line.op);
+  scan.number(R"(,"count":)", line.count);
+  scan.word(R"(,"dtype":")", line.dtype);
+  scan.number(R"(,"bytes":)", line.bytes);
+  scan.number(R"(,"peer":)", line.peer);
+  scan.number(R"(,"root":)", line.root);
+  scan.word(R"(,"algo":")", line.algo);
+  scan.word(R"(,"proto":")", line.proto);
+  scan.word(R"(,"variant":")", line.variant);
+  scan.number(R"(,"channels":)", line.channels);
+  scan.number(R"(,"stream":)", line.stream);
+  return scan.ok() ? text.size() - scan.rest().size() : 0;
+}
+
+// The same, from memory where it can: a job makes the same few calls over and over.
+size_t read_call(std::string_view text, OpLine& line) {
+  struct Known {
+    size_t size = 0;
+    char text[256 + kLinePadding] = {};
+    OpLine line;
+  };
+  constexpr int kSlotBits = 7;
+  thread_local const auto known = std::make_unique<std::array<Known, 1 << kSlotBits>>();
+  // In most lines the first k after that of "comm_rank" begins "kernel".
+  const size_t size = text.find('k', std::size(R"(,"comm_rank")")) - 2;
+  if (size > sizeof(Known::text) - kLinePadding || text[size] != ',') return scan_call(text, line);
+  uint64_t hash = load(&text[size - 8]);
+  for (size_t at = 8; at + 8 < size; at += 8) hash = std::rotl(hash, 5) + load(&text[at]);
+  Known& slot = (*known)[(hash ^ hash >> 32) * 0x9e3779b97f4a7c15 >> (64 - kSlotBits)];
+  if (slot.size != size || memcmp(slot.text, text.data(), size) != 0) {
+    memcpy(slot.text, text.data(), size + 1);
+    slot.size = scan_call({slot.text, size}, slot.line) == size ? size : 0;
+    if (slot.size == 0) return scan_call(text, line);
+  }
+  line = slot.line;
+  return size;
+}
 
 }  // namespace
 
@@ -108,25 +174,14 @@ bool read_own_head(std::string_view text, OwnLineHead& head) {
 }
 
 bool read_own_line(const OwnLineHead& head, OpLine& line) {
-  line = {.type = head.pending ? OpLine::Type::kPending : OpLine::Type::kOp,
-          .state = head.pending ? State::kEnqueued : State::kDone,
-          .key = head.key,
-          .order = head.order,
-          .seq = head.seq};
-  Scanner scan(head.rest);
-  scan.number(R"(,"comm_rank":)", line.comm_rank);
-  scan.number(R"(,"comm_size":)", line.comm_size);
-  scan.word(R"(,"op":")", line.op);
-  scan.number(R"(,"count":)", line.count);
-  scan.word(R"(,"dtype":")", line.dtype);
-  scan.number(R"(,"bytes":)", line.bytes);
-  scan.number(R"(,"peer":)", line.peer);
-  scan.number(R"(,"root":)", line.root);
-  scan.word(R"(,"algo":")", line.algo);
-  scan.word(R"(,"proto":")", line.proto);
-  scan.word(R"(,"variant":")", line.variant);
-  scan.number(R"(,"channels":)", line.channels);
-  scan.number(R"(,"stream":)", line.stream);
+  const size_t call_size = read_call(head.rest, line);
+  if (call_size == 0) return false;
+  line.type = head.pending ? OpLine::Type::kPending : OpLine::Type::kOp;
+  line.state = head.pending ? State::kEnqueued : State::kDone;
+  line.key = head.key;
+  line.order = head.order;
+  line.seq = head.seq;
+  Scanner scan(head.rest.substr(call_size));
   scan.number(R"(,"kernel":)", line.kernel);
   scan.number(R"(,"graph":)", line.graph);
   scan.number(R"(,"call_ns":)", line.call_ns);

@@ -24,6 +24,7 @@ struct OwnLineHead {
 
 // `text` must be followed by kLinePadding readable bytes.
 bool read_own_head(std::string_view text, OwnLineHead& head);
+// The text in `line` lasts until this thread reads another.
 bool read_own_line(const OwnLineHead& head, OpLine& line);
 
 // Whether the line's last keys show that it has no time, or one under 0.1 s. False when in doubt.
