@@ -72,6 +72,20 @@ DelayTally::Sum DelayTally::from_class(int size_class) const {
   return total;
 }
 
+int DelayTally::usual_class() const {
+  std::array<int64_t, kClasses> sums{};
+  int64_t total_ns = 0, to_leave_out = 2;
+  for (int i = static_cast<int>(classes_.size()) - 1; i >= 0; --i) {
+    const int64_t left_out = std::min(to_leave_out, classes_[i].count);
+    to_leave_out -= left_out;
+    if (left_out < classes_[i].count) sums[i] = classes_[i].ns / classes_[i].count * (classes_[i].count - left_out);
+    total_ns += sums[i];
+  }
+  int usual = 0;
+  for (int64_t below_ns = sums[0]; 2 * below_ns < total_ns;) below_ns += sums[++usual];
+  return usual;
+}
+
 int64_t DelayTally::onset_ns(int64_t until_ns) const {
   if (bins_.empty()) return kAbsent;
   const int64_t last = std::clamp<int64_t>((until_ns - origin_ns_) >> width_shift_, 0, kBins - 1);

@@ -27,6 +27,8 @@ class DelayTally {
   void add(const Delay& delay);
   // The delays of this class and of all larger ones.
   Sum from_class(int size_class) const;
+  // The class of the delays that make up most of the sum, leaving out the two longest, which may be accidents.
+  int usual_class() const;
   // When the delays up to `until_ns` became as dense as they then stayed.
   int64_t onset_ns(int64_t until_ns) const;
 

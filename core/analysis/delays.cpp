@@ -88,6 +88,8 @@ void DelayTracker::on_launch(const Launch& launch) {
     return true;
   });
   if (!is_p2p(first.op)) return;
+  if (launch.waited_for != kNoRank && launch.wait_ns > 0 && launch.ops.size() <= kLargestPairBatch)
+    ranks_[launch.waited_for].waited_for_ns += launch.wait_ns;
   state.last_batch = arrival;
   state.last_batch_orders = orders;
   if (launch.ops.size() > kLargestPairBatch) return;
@@ -139,18 +141,22 @@ void DelayTracker::close(const Gathering& gathering) {
     const Mark& mark = comm.marks[arrival.comm_rank];
     if (gathering.first_use || mark.match == kAbsent || mark.match != comm.last_match || arrival.wait_ns == kAbsent)
       continue;
+    const RankState& state = ranks_[arrival.rank];
     const Reading &now = arrival.reading, &then = mark.reading;
     const int64_t own_ns = now.own_ns - then.own_ns;
     laps_.push_back({&arrival, own_ns, own_ns + now.unseen_ns - then.unseen_ns + now.setup_ns - then.setup_ns,
-                     now.host_ns - then.host_ns, arrival.wait_ns, ranks_[arrival.rank].blamed_ns[0] - mark.blamed_ns});
+                     now.host_ns - then.host_ns, arrival.wait_ns, state.blamed_ns[0] - mark.blamed_ns,
+                     state.waited_for_ns - mark.waited_for_ns});
   }
   if (laps_.size() >= 2) compare_laps(gathering.comm);
 
   // After a Broadcast or Reduce the ranks need not be level, so the comparison goes on from the earlier marks.
   if (!gathering.levels && !gathering.first_use) return;
   comm.last_match = gathering.match;
-  for (const Arrival& arrival : gathering.arrivals)
-    comm.marks[arrival.comm_rank] = {gathering.match, arrival.reading, ranks_[arrival.rank].blamed_ns[0]};
+  for (const Arrival& arrival : gathering.arrivals) {
+    const RankState& state = ranks_[arrival.rank];
+    comm.marks[arrival.comm_rank] = {gathering.match, arrival.reading, state.blamed_ns[0], state.waited_for_ns};
+  }
 }
 
 // The lower and the upper one.
@@ -167,7 +173,7 @@ void DelayTracker::compare_laps(int comm) {
   for (const Lap& lap : laps_) {
     ranks_[lap.arrival->rank].compared[0] = true;
     least_wait_ns = std::min(least_wait_ns, lap.wait_ns);
-    most_wait_ns = std::max(most_wait_ns, lap.wait_ns);
+    most_wait_ns = std::max(most_wait_ns, lap.wait_ns + lap.waited_for_ns);
   }
   if (most_wait_ns - least_wait_ns < kSmallestNs) return;
 
@@ -185,9 +191,11 @@ void DelayTracker::compare_laps(int comm) {
       on_delay_(delay);
     }
     // Where most of its lateness is not its own, it waited elsewhere, and being quicker would have gained nothing.
-    if (std::min(late_ns, excess_ns) < kSmallestNs || 2 * excess_ns < late_ns) continue;
-    delay.ns = std::min(late_ns, excess_ns);
-    delay.new_ns = std::clamp<int64_t>(excess_ns - lap.blamed_ns, 0, late_ns);
+    // A pipeline stage holds up its neighbours without ever coming last here.
+    const int64_t held_up_ns = std::max(2 * excess_ns < late_ns ? 0 : late_ns, lap.waited_for_ns);
+    delay.ns = std::min(held_up_ns, excess_ns);
+    if (delay.ns < kSmallestNs) continue;
+    delay.new_ns = std::clamp<int64_t>(excess_ns - lap.blamed_ns, 0, delay.ns);
     if (arrival.call_time_tells) {
       if (usual_host_ns == kAbsent) usual_host_ns = medians(&Lap::host_ns).first;
       delay.host_ns = std::clamp<int64_t>(lap.host_ns - usual_host_ns, 0, delay.new_ns);

@@ -97,6 +97,7 @@ class DelayTracker : public ReplaySink {
     int64_t busy_until_ns = kAbsent;
     int64_t last_order = kAbsent;
     std::array<int64_t, 2> blamed_ns{};  // by Evidence
+    int64_t waited_for_ns = 0;           // by those that it sends to and receives from
     uint64_t role = 0;
     size_t next_gap = 0;
     bool after_untimed = false;
@@ -112,7 +113,7 @@ class DelayTracker : public ReplaySink {
   struct Mark {
     int64_t match = kAbsent;
     Reading reading;
-    int64_t blamed_ns = 0;
+    int64_t blamed_ns = 0, waited_for_ns = 0;
   };
   struct CommState {
     int64_t last_match = kAbsent;
@@ -122,7 +123,7 @@ class DelayTracker : public ReplaySink {
   // A member's way from its mark to its arrival.
   struct Lap {
     const Arrival* arrival = nullptr;
-    int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, blamed_ns = 0;
+    int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, blamed_ns = 0, waited_for_ns = 0;
   };
 
   void advance_reading(RankState& state, const Launch& launch, bool connecting);

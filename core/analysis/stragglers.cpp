@@ -8,6 +8,7 @@ namespace nccl_profiler {
 namespace {
 
 constexpr int64_t kFewestDelays = 3;
+constexpr int64_t kFewestPairDelays = 5;  // only records count there, which hides the other ranks' delays
 constexpr double kTimesTheOthers = 3;
 constexpr double kChance = 0.01;
 constexpr double kSmallestShare = 0.02;
@@ -15,10 +16,11 @@ constexpr double kSmallestShare = 0.02;
 constexpr int64_t kJitterNs = 1'000'000;
 constexpr double kSmallestJitterShare = 0.1;
 constexpr int64_t kSmallestJitterCostNs = 1'000'000'000;
-constexpr int64_t kLesserStraggler = 5;  // a rank that costs under a fifth of the worst is hidden behind it
-constexpr int64_t kPauseNs = 3 << 23;    // 25 ms, where a size class begins
+constexpr int64_t kLesserCause = 5;  // a rank that costs under a fifth of the worst cause is hidden behind it
+constexpr std::array<int64_t, 3> kPauseNs = {3 << 21, 3 << 22, 3 << 23};  // 6, 13 and 25 ms, where size classes begin
+constexpr int64_t kFewestShortPauses = 8;
 constexpr double kSmallestPauseShare = 0.05;
-constexpr int kClassesToQuarter = 4;
+constexpr int kClassesToHalve = 2;
 
 double ratio(int64_t part, int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
@@ -63,6 +65,8 @@ std::map<int, Standing> frequent_ranks(const std::vector<DelayTally>& tallies, c
       const double found = surprise(own, own + below, others + 1);
       if (found < std::log(static_cast<double>(size) / kChance)) continue;
       for (size_t i = 0; i < top; ++i) {
+        // Being often late by a trifle does not make its long delays its habit.
+        if (size_class < tallies[counts[i].second].usual_class() - kClassesToHalve) continue;
         Standing& standing = standings[counts[i].second];
         if (found >= standing.surprise) standing = {found, size_class};
       }
@@ -76,11 +80,12 @@ Cause cause_of(const DelayTally::Sum& sum) {
   return 3 * sum.gpu_ns > 2 * sum.ns ? Cause::kGpu : Cause::kUnknown;
 }
 
-bool matters(const Straggler& straggler) {
-  const double share =
-      ratio(straggler.cost_ns, straggler.time.end_ns - straggler.time.start_ns + straggler.mean_delay_ns);
-  if (straggler.mean_delay_ns >= kJitterNs) return share >= kSmallestShare;
-  return share >= kSmallestJitterShare && straggler.cost_ns >= kSmallestJitterCostNs;
+// Whether its habit costs enough, without the few delays that are far longer than its usual ones.
+bool matters(const Straggler& straggler, int64_t accidents_ns) {
+  const int64_t cost_ns = straggler.cost_ns - accidents_ns;
+  const double share = ratio(cost_ns, straggler.time.end_ns - straggler.time.start_ns + straggler.mean_delay_ns);
+  if (straggler.mean_delay_ns - accidents_ns / straggler.delays >= kJitterNs) return share >= kSmallestShare;
+  return share >= kSmallestJitterShare && cost_ns >= kSmallestJitterCostNs;
 }
 
 }  // namespace
@@ -118,7 +123,8 @@ void Stragglers::add(const Delay& delay) {
   if (delay.ns < 0) return;
   times_[delay.rank].delay_ns[evidence] += delay.new_ns;
   if (delay.evidence == Evidence::kCollectives) {
-    if (delay.new_ns >= kPauseNs) paused_.add(delay.time_ns - delay.new_ns, delay.time_ns);
+    for (size_t level = 0; level < kPauseNs.size() && delay.new_ns >= kPauseNs[level]; ++level)
+      paused_[level].add(delay.time_ns - delay.new_ns, delay.time_ns);
     if (delay.new_ns > longest_.new_ns) longest_ = delay;
   }
   if (on_delay_) on_delay_(delay);
@@ -133,7 +139,7 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
   std::vector<Straggler> found;
   std::map<int, int64_t> noise_ns;  // the typical rank's delays, by the smallest class counted
   for (const auto& [rank, standing] : frequent_ranks(tallies, ranks)) {
-    const int cost_class = standing.size_class - kClassesToQuarter;
+    const int cost_class = standing.size_class - 2 * kClassesToHalve;
     const auto [noise, is_new] = noise_ns.try_emplace(cost_class);
     if (is_new) {
       std::vector<int64_t> sums;
@@ -144,7 +150,7 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
     const DelayTally& tally = tallies[rank];
     const DelayTally::Sum clear = tally.from_class(standing.size_class), all = tally.from_class(cost_class);
     // As often early as late: its communicator is merely busier or noisier than the others.
-    if (2 * clear.early_ns > clear.ns) continue;
+    if (2 * clear.early_ns > clear.ns || (evidence == Evidence::kPairs && clear.count < kFewestPairDelays)) continue;
 
     Straggler straggler{.rank = rank, .cost_ns = all.ns - noise->second, .delays = clear.count, .evidence = evidence};
     straggler.mean_delay_ns = clear.ns / clear.count;
@@ -153,88 +159,112 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
     const int64_t interval_ns = (straggler.time.end_ns - straggler.time.start_ns) / (clear.count - 1);
     straggler.from_the_start = straggler.time.start_ns - first_compared_ns_ <= 2 * interval_ns;
     straggler.ongoing = time_.end_ns - clear.last_ns <= std::max<int64_t>(4 * interval_ns, 1'000'000'000);
-    if (matters(straggler)) found.push_back(straggler);
+    const int64_t accidents_ns = tally.from_class(tally.usual_class() + 3 * kClassesToHalve).ns;
+    if (matters(straggler, accidents_ns)) found.push_back(straggler);
   }
   return found;
 }
 
 // Against the ranks that do the same work, or against all where it has no such twin.
-int64_t Stragglers::own_time_beyond_twins(int rank) const {
+int64_t Stragglers::own_time_beyond_twins(Straggler& straggler) const {
   std::vector<int64_t> twins, all;
   for (int other = 0; other < static_cast<int>(job_.ranks.size()); ++other) {
     if (tracker_.role(other) == 0) continue;
     all.push_back(tracker_.reading(other).own_ns);
-    if (tracker_.role(other) == tracker_.role(rank)) twins.push_back(all.back());
+    if (tracker_.role(other) == tracker_.role(straggler.rank)) twins.push_back(all.back());
   }
-  const DelayTracker::Reading& own = tracker_.reading(rank);
+  straggler.unique_stage = twins.size() < 2 && tracker_.compared(straggler.rank, Evidence::kPairs);
+  const DelayTracker::Reading& own = tracker_.reading(straggler.rank);
   return own.own_ns + own.unseen_ns - lower_median(twins.size() > 1 ? twins : all);
 }
 
 Pauses Stragglers::pauses_except(const std::vector<bool>& excluded) const {
+  const auto count_from = [&](int size_class) {
+    int64_t count = 0;
+    for (size_t rank = 0; rank < excluded.size(); ++rank)
+      count += excluded[rank] ? 0 : tallies_[0][rank].from_class(size_class).count;
+    return count;
+  };
+  // Noise thins out as it grows. Short pauses count only where they stand clear of it, with few delays just below.
+  size_t level = 0;
+  for (; level + 1 < kPauseNs.size(); ++level) {
+    const int size_class = DelayTally::size_class(kPauseNs[level]);
+    const int64_t count = count_from(size_class);
+    if (count >= kFewestShortPauses && 4 * (count_from(size_class - kClassesToHalve) - count) <= count) break;
+  }
+
   Pauses pauses;
   int64_t all_ns = 0, counted_ns = 0;
   for (int rank = 0; rank < static_cast<int>(excluded.size()); ++rank) {
-    const DelayTally::Sum sum = tallies_[0][rank].from_class(DelayTally::size_class(kPauseNs));
+    const DelayTally::Sum sum = tallies_[0][rank].from_class(DelayTally::size_class(kPauseNs[level]));
     all_ns += sum.ns;
     if (excluded[rank] || sum.count == 0) continue;
     pauses.ranks.push_back(rank);
     pauses.count += sum.count;
+    pauses.most_of_one_rank_ns = std::max(pauses.most_of_one_rank_ns, sum.ns);
     counted_ns += sum.ns;
   }
   pauses.mean_ns = counted_ns / std::max<int64_t>(pauses.count, 1);
-  pauses.cost_ns = std::llround(static_cast<double>(paused_.ns()) * ratio(counted_ns, all_ns));
+  pauses.cost_ns = std::llround(static_cast<double>(paused_[level].ns()) * ratio(counted_ns, all_ns));
   return pauses;
+}
+
+bool Stragglers::is_rotating(const Pauses& pauses) const {
+  return pauses.count > kFewestDelays && ratio(pauses.most_of_one_rank_ns, pauses.count * pauses.mean_ns) < 0.75 &&
+         ratio(pauses.cost_ns, time_.end_ns - first_compared_ns_) >= kSmallestPauseShare;
+}
+
+// Fills in `stragglers` and `uneven_ranks`.
+void Stragglers::name_ranks(StragglerVerdict& verdict) const {
+  std::vector<Straggler>& named = verdict.stragglers;
+  std::vector<bool> judged(job_.ranks.size());
+  for (const Evidence evidence : {Evidence::kCollectives, Evidence::kPairs}) {
+    for (Straggler straggler : outliers(evidence)) {
+      if (judged[straggler.rank]) continue;
+      judged[straggler.rank] = true;
+      const int64_t beyond_ns = own_time_beyond_twins(straggler);
+      if (3 * beyond_ns >= straggler.cost_ns) {
+        // What the other replicas of its stage need too is not its fault.
+        if (tracker_.compared(straggler.rank, Evidence::kPairs))
+          straggler.cost_ns = std::min(straggler.cost_ns, beyond_ns);
+        named.push_back(straggler);
+      } else if (evidence == Evidence::kCollectives) {
+        verdict.uneven_ranks.push_back(straggler.rank);
+      }
+    }
+  }
+  std::stable_sort(named.begin(), named.end(), [](const auto& a, const auto& b) { return a.cost_ns > b.cost_ns; });
+  while (!named.empty() && named.back().cost_ns * kLesserCause < named.front().cost_ns) named.pop_back();
 }
 
 StragglerVerdict Stragglers::verdict() const {
   StragglerVerdict verdict{
       .longest = longest_, .untimed_ops = untimed_ops_, .timed_ops = timed_ops_, .time = time_, .ranks = times_};
-  const int size = static_cast<int>(job_.ranks.size());
-  for (int rank = 0; rank < size; ++rank) {
+  for (int rank = 0; rank < static_cast<int>(job_.ranks.size()); ++rank) {
     const bool in_collectives = tracker_.compared(rank, Evidence::kCollectives);
     verdict.evidence.push_back(in_collectives ? Evidence::kCollectives : Evidence::kPairs);
     if (in_collectives || tracker_.compared(rank, Evidence::kPairs)) ++verdict.compared_ranks;
   }
+  name_ranks(verdict);
 
   std::vector<Straggler>& named = verdict.stragglers;
-  std::vector<bool> explained(size);
-  for (const Evidence evidence : {Evidence::kCollectives, Evidence::kPairs}) {
-    for (Straggler straggler : outliers(evidence)) {
-      if (explained[straggler.rank]) continue;
-      const int64_t beyond_ns = own_time_beyond_twins(straggler.rank);
-      if (3 * beyond_ns < straggler.cost_ns) {
-        if (evidence == Evidence::kPairs) continue;  // its neighbour is the odd one, by having little to do
-        verdict.uneven_ranks.push_back(straggler.rank);
-      } else {
-        if (evidence == Evidence::kPairs) straggler.cost_ns = std::min(straggler.cost_ns, beyond_ns);
-        named.push_back(straggler);
-      }
-      explained[straggler.rank] = true;
-    }
+  std::vector<bool> explained(job_.ranks.size());
+  for (const int rank : verdict.uneven_ranks) explained[rank] = true;
+  const Pauses all = pauses_except(explained);
+  if (is_rotating(all)) {
+    // Many ranks that are never late at the same moment only take turns.
+    const bool take_turns = named.size() >= 3 && 4 * std::ssize(named) >= verdict.compared_ranks &&
+                            ratio(all.cost_ns, all.count * all.mean_ns) > 0.8;
+    if (take_turns || (!named.empty() && named.front().cost_ns * kLesserCause < all.cost_ns)) named.clear();
   }
-  std::stable_sort(named.begin(), named.end(), [](const auto& a, const auto& b) { return a.cost_ns > b.cost_ns; });
-  while (!named.empty() && named.back().cost_ns * kLesserStraggler < named.front().cost_ns) named.pop_back();
-
-  // Many ranks that are never late at the same moment only take turns.
-  const Pauses all_pauses = pauses_except(std::vector<bool>(size));
-  if (named.size() >= 3 && 4 * static_cast<int>(named.size()) >= verdict.compared_ranks &&
-      named.back().mean_delay_ns >= kPauseNs &&
-      ratio(all_pauses.cost_ns, all_pauses.count * all_pauses.mean_ns) > 0.8) {
-    for (const Straggler& straggler : named) explained[straggler.rank] = false;
-    named.clear();
+  for (const Straggler& straggler : named) {
+    verdict.evidence[straggler.rank] = straggler.evidence;
+    explained[straggler.rank] = true;
   }
-  for (const Straggler& straggler : named) verdict.evidence[straggler.rank] = straggler.evidence;
-
-  const Pauses& pauses = verdict.pauses = pauses_except(explained);
-  int64_t most_of_one_ns = 0;
-  for (const int rank : pauses.ranks)
-    most_of_one_ns = std::max(most_of_one_ns, tallies_[0][rank].from_class(DelayTally::size_class(kPauseNs)).ns);
-  if (!named.empty()) {
-    verdict.pattern = Pattern::kConstant;
-  } else if (pauses.count > kFewestDelays && ratio(most_of_one_ns, pauses.count * pauses.mean_ns) < 0.75 &&
-             ratio(pauses.cost_ns, time_.end_ns - first_compared_ns_) >= kSmallestPauseShare) {
-    verdict.pattern = Pattern::kRotating;
-  }
+  verdict.pauses = pauses_except(explained);
+  verdict.pattern = !named.empty()                ? Pattern::kConstant
+                    : is_rotating(verdict.pauses) ? Pattern::kRotating
+                                                  : Pattern::kNone;
   return verdict;
 }
 

@@ -19,6 +19,7 @@ struct Straggler {
   Interval time;               // from its first delay to its last
   bool from_the_start = true;  // as far as the trace goes back
   bool ongoing = true;         // still late when the trace ends; in a live job, late now
+  bool unique_stage = false;   // of a pipeline: no other rank does the same work
   Cause cause = Cause::kUnknown;
   Evidence evidence = Evidence::kCollectives;
 };
@@ -35,6 +36,7 @@ struct Pauses {
   int64_t count = 0;
   int64_t mean_ns = 0;
   int64_t cost_ns = 0;  // pauses at one moment count once
+  int64_t most_of_one_rank_ns = 0;
   std::vector<int> ranks;
 };
 
@@ -70,15 +72,17 @@ class Stragglers : public ReplaySink {
  private:
   void add(const Delay& delay);
   std::vector<Straggler> outliers(Evidence evidence) const;
-  int64_t own_time_beyond_twins(int rank) const;
+  int64_t own_time_beyond_twins(Straggler& straggler) const;
   Pauses pauses_except(const std::vector<bool>& excluded) const;
+  void name_ranks(StragglerVerdict& verdict) const;
+  bool is_rotating(const Pauses& pauses) const;
 
   const Job& job_;
   std::function<void(const Delay&)> on_delay_;
   DelayTracker tracker_;
   std::array<std::vector<DelayTally>, 2> tallies_;  // by Evidence and rank
   std::vector<RankTimes> times_;
-  CoveredTime paused_;
+  std::array<CoveredTime, 3> paused_;  // by the shortest delay that counts as a pause
   Delay longest_;
   Interval time_{kAbsent, kAbsent};
   int64_t first_compared_ns_ = kAbsent;

@@ -52,9 +52,8 @@ Statement describe(const Job& job, const StragglerVerdict& verdict, const Stragg
   if (!straggler.ongoing) when += " until " + into_job(straggler.time.end_ns);
   std::string detail = fmt::format("It was late {}, by {} on average, {}. {}", counted(straggler.delays, "time"),
                                    duration(straggler.mean_delay_ns), when, cause_sentence(straggler));
-  if (straggler.evidence == Evidence::kPairs)
-    detail +=
-        " It was compared with the ranks that it sends to and receives from, so its stage may simply have more to do.";
+  if (straggler.unique_stage)
+    detail += " No other rank runs the same pipeline stage, so that stage may simply have more to do.";
   return {Tone::kSlow,
           fmt::format("Rank {}{} held the job up by {}, {} of its time.", straggler.rank,
                       place_text(job.ranks[straggler.rank]), duration(straggler.cost_ns),
