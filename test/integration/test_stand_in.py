@@ -49,7 +49,7 @@ def test_root_leaves_before_a_busy_gpu_arrives_and_a_mismatch_finishes(run_job):
     assert mismatched["finished"]
 
 
-@pytest.mark.nccl(once=True)
+@pytest.mark.nccl(min="2.24", once=True)  # 2.23's proxy thread ignores an abort while a transfer is open
 @pytest.mark.parametrize(("fault", "stuck_channels"), [("mismatch", {0, 1}), ("dead link", {1})])
 def test_a_stalled_operation_lasts_until_the_abort(run_job, fault, stuck_channels):
     job = run_job(scenarios.stalls_then_aborts, nodes=2, args={"fault": fault}, plugin=False)

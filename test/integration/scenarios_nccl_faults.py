@@ -1,0 +1,148 @@
+"""Correct programs on which NCCL's own profiler events go wrong, and programs that hang."""
+
+import random
+import time
+
+MIB = 1 << 20
+
+
+def then_all_reduces(job):
+    """Each has another duration, so a stamp that belongs to its neighbour shows."""
+    for size in range(1, 9):
+        job.world.all_reduce(size * 4 * MIB)
+        job.sync()
+        time.sleep(0.002)
+    job.destroy_all()
+
+
+def after_broadcast(job):
+    job.world.all_reduce(MIB)
+    job.world.broadcast(MIB, root=0)
+    then_all_reduces(job)
+
+
+def after_grouped_broadcasts(job):
+    with job.group():
+        for root in range(job.size):
+            job.world.broadcast(MIB + root, root)
+    then_all_reduces(job)
+
+
+def after_captured_broadcast(job):
+    job.world.all_reduce(MIB)
+    graph = job.capture(lambda: job.world.broadcast(MIB, root=0))
+    job.replay(graph)
+    job.sync()
+    job.drop_graph(graph)
+    then_all_reduces(job)
+
+
+def after_self_send(job, count, in_place=False):
+    job.world.all_reduce(MIB)
+    with job.group():
+        job.world.send(count, job.rank)
+        job.world.recv(count, job.rank, in_place=in_place)
+    then_all_reduces(job)
+
+
+def mixture_of_experts(job, count):
+    for layer in range(6):
+        job.world.all_to_all(count * (layer + 1))
+        job.world.all_reduce((layer + 1) * 4 * MIB)
+        job.sync()
+    then_all_reduces(job)
+
+
+def replay_after_eager(job):
+    graph = job.capture(lambda: job.world.all_reduce(MIB))
+    job.world.all_reduce(2 * MIB)
+    for _ in range(3):
+        job.replay(graph)
+        job.sync()
+    job.drop_graph(graph)
+    then_all_reduces(job)
+
+
+def lapped_ring(job, calls):
+    job.world.all_reduce(MIB)
+    job.sync()
+    with job.polling_paused():
+        for call in range(calls):
+            job.world.all_reduce(MIB + call * 100_000)
+        job.sync()
+    time.sleep(0.05)
+    then_all_reduces(job)
+
+
+def back_to_back(job, calls):
+    for _ in range(calls):
+        job.world.all_reduce(2)
+    job.sync()
+
+
+def random_program(job, seed, calls):
+    """All that upsets NCCL's counters, in any order, on two communicators."""
+    choose = random.Random(seed)
+    comms = [job.world, job.world.split(job.rank % 2)]
+    graphs = []
+
+    def ring(comm, count):
+        with job.group():
+            comm.send(count, (comm.rank + 1) % comm.size)
+            comm.recv(count, (comm.rank - 1) % comm.size)
+
+    def fused(comm, count):
+        with job.group():
+            comm.all_reduce(count)
+            comm.all_gather(count // 3 + 1)
+            comm.all_reduce(7)
+
+    def replay(comm, count):
+        if len(graphs) < 2:
+            graphs.append(job.capture(lambda: comm.all_reduce(count)))
+        job.replay(choose.choice(graphs))
+        job.sync()
+
+    actions = [ring, fused, lambda comm, count: comm.all_reduce(count), lambda comm, count: comm.reduce(count, 0)]
+    upsets = [replay, lambda comm, count: comm.all_to_all(count), lambda comm, count: comm.broadcast(count, 1)]
+    actions += choose.sample(upsets, choose.randint(1, 2))
+    for _ in range(calls):
+        choose.choice(actions)(choose.choice(comms), choose.choice([1, 1000, 10**6, 10**7]) * choose.randint(1, 9))
+        if choose.random() < 0.3:
+            job.sync()
+    job.sync()
+    for graph in graphs:
+        job.drop_graph(graph)
+    job.destroy_all()
+
+
+def count_mismatch(job, after=None, abort_after=None):
+    job.world.all_reduce(MIB)
+    if after == "all-to-all":
+        job.world.all_to_all(16 * MIB)
+    elif after == "replay":
+        graph = job.capture(lambda: job.world.all_reduce(MIB))
+        job.world.all_reduce(MIB)
+        job.replay(graph)
+    job.sync()
+    job.world.all_reduce(3 * MIB + job.rank)
+    if abort_after:
+        job.world.abort_after(abort_after).join()
+    else:
+        job.hang()
+
+
+def frozen_gpu(job):
+    job.world.all_reduce(MIB)
+    if job.rank == 1:
+        job.freeze_gpu()
+    job.world.all_reduce(3 * MIB)
+    job.hang()
+
+
+def dead_link(job):
+    job.world.all_reduce(MIB)
+    if job.rank == 0:
+        job.cut_link([1])
+    job.world.all_reduce(MIB)
+    job.hang()

@@ -1,0 +1,122 @@
+"""Where NCCL's own events go wrong, no operation is missing, the job survives, and no printed time is wrong."""
+
+import pytest
+import scenarios_nccl_faults as faults
+import truth
+from harness import hung_for
+
+MIB = faults.MIB
+
+
+def later_all_reduces(ops):
+    """Those of `then_all_reduces`, less the last, whose stamps NCCL may drop at destroy."""
+    by_rank = {op["rank"]: [other for other in ops if other["rank"] == op["rank"]] for op in ops}
+    return [op for own in by_rank.values() for op in own[-8:-1]]
+
+
+def test_a_broadcast_spoils_no_later_time(run_job, nccl):
+    job = run_job(faults.after_broadcast)
+    ops = truth.check(job)
+    if nccl.at_least("2.29"):
+        assert {op["untimed"] for op in ops if op["op"] == "Broadcast"} <= {"no_kernel_events", "after_broadcast"}
+    if nccl.at_least("2.31"):
+        assert {op.get("untimed") for op in later_all_reduces(ops)} == {"after_broadcast"}
+        assert 1 <= job.output.count("NCCL_ALLGATHERV_ENABLE=0") <= job.cluster.ranks
+        assert "NCCL_ALLGATHERV_ENABLE=0" in str(job.json("summary")["untimed"])
+    elif nccl.at_least("2.27"):
+        truth.assert_timed(later_all_reduces(ops))
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_broadcasts_from_several_roots_in_one_group(run_job, nodes):
+    truth.check(run_job(faults.after_grouped_broadcasts, nodes=nodes))
+
+
+@pytest.mark.nccl(min="2.29")
+def test_a_captured_broadcast_spoils_no_later_time(run_job):
+    """NCCL reports nothing of its replays, so only the AllReduces can be compared."""
+    job = run_job(faults.after_captured_broadcast)
+    really = {truth.identity(real): real for real in job.truth() if real["op"] == "AllReduce"}
+    ops = job.json("ops", "--op", "AllReduce")
+    assert sorted(map(truth.identity, ops)) == sorted(really)
+    for op in ops:
+        assert "untimed" in op or truth.is_close(op["dur_ns"], truth.duration_ns(really[truth.identity(op)])), op
+
+
+@pytest.mark.parametrize("count", [16, 16 * MIB], ids=["on one channel", "on all channels"])
+def test_times_after_a_send_to_self_are_right(run_job, nccl, count):
+    ops = truth.check(run_job(faults.after_self_send, args={"count": count}))
+    later = later_all_reduces(ops)
+    if nccl.at_least("2.31"):
+        truth.assert_timed(later)
+    elif nccl.at_least("2.27"):
+        timed = [op for op in later if "dur_ns" in op]
+        assert len(timed) >= len(later) - 4, later
+        assert all(op.get("partial") or op.get("repaired") for op in timed)
+        assert truth.reasons(later) <= {"after_self_send"}
+
+
+def test_a_send_to_self_in_place_runs_nothing_and_shifts_nothing(run_job, nccl):
+    job = run_job(faults.after_self_send, args={"count": MIB, "in_place": True})
+    really = {truth.identity(real): real for real in job.truth()}
+    ops = job.json("ops")
+    assert [op["op"] for op in ops if op["op"] != "AllReduce"] == (
+        ["Send", "Recv"] * 2 if nccl.at_least("2.28") else []
+    )
+    assert not {op["state"] for op in ops if op["op"] != "AllReduce"} & {"enqueued", "started", "aborted"}
+    if nccl.at_least("2.27"):
+        truth.assert_timed(later_all_reduces(ops))
+        for op in later_all_reduces(ops):
+            assert "untimed" in op or truth.is_close(op["dur_ns"], truth.duration_ns(really[truth.identity(op)]))
+            assert not op.get("repaired")
+
+
+@pytest.mark.parametrize("count", [256, 4 * MIB])
+def test_a_mixture_of_experts_gets_no_wrong_time(run_job, nccl, count):
+    ops = truth.check(run_job(faults.mixture_of_experts, ranks=4, args={"count": count}))
+    if nccl.at_least("2.27"):
+        assert sum("dur_ns" in op for op in ops) >= len(ops) / 4
+
+
+def test_a_replay_after_an_eager_call_gets_no_wrong_time(run_job, nccl):
+    job = run_job(faults.replay_after_eager)
+    if not nccl.at_least("2.26"):  # these report no replay within a node
+        assert [op["count"] for op in job.json("ops", "--rank", 0)] == [2 * MIB] + [n * 4 * MIB for n in range(1, 9)]
+        return
+    ops = truth.check(job)
+    if nccl.at_least("2.31"):
+        truth.assert_timed([op for op in ops if "graph" in op] + later_all_reduces(ops))
+    elif nccl.at_least("2.27"):
+        stale = [op for op in ops if op["seq"] > 0]
+        assert {op.get("untimed") for op in stale} == {"after_graph_replay"}
+        assert {op["state"] for op in stale} == {"unknown"}
+
+
+@pytest.mark.nccl(min="2.26")
+@pytest.mark.parametrize("after", ["all-to-all", "replay"])
+def test_stale_stamps_do_not_pass_a_hung_operation_off_as_done(run_job, after):
+    job = run_job(faults.count_mismatch, args={"after": after}, until=hung_for(0.2))
+    for rank in range(2):
+        stuck = truth.only(job.json("ops"), rank=rank, count=3 * MIB + rank)
+        assert stuck["state"] in ("started", "unknown")
+        assert "dur_ns" not in stuck
+
+
+@pytest.mark.nccl(min="2.27")
+@pytest.mark.parametrize("calls", [70, 200])
+def test_a_lapped_ring_gives_no_wrong_time_and_recovers(run_job, calls):
+    ops = truth.check(run_job(faults.lapped_ring, args={"calls": calls}))
+    assert "lapped" in truth.reasons(ops)
+    truth.assert_timed(later_all_reduces(ops))
+
+
+def test_thousands_of_tiny_calls_and_an_immediate_exit_lose_nothing(run_job):
+    job = run_job(faults.back_to_back, ranks=4, args={"calls": 2000})
+    assert len(truth.check(job)) == 8000
+    assert truth.only(job.json("summary")["rows"], op="AllReduce")["calls"] == 2000
+
+
+@pytest.mark.nccl(min="2.26")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_program_gets_no_wrong_time(run_job, seed):
+    truth.check(run_job(faults.random_program, ranks=4, args={"seed": seed, "calls": 60}))

@@ -1,0 +1,68 @@
+"""Compares what nccl-profiler prints with the stand-in's log of what really ran."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+
+from harness import Line, RealJob
+
+
+def identity(op: Line) -> tuple[object, ...]:
+    return op["rank"], op["comm"], op["op"], op.get("peer"), op.get("seq")
+
+
+def duration_ns(real: Line) -> int:
+    return int(real["stop_ns"] - real["start_ns"])
+
+
+def is_close(printed_ns: float, real_ns: float) -> bool:
+    """The product's promise for every duration: 1 microsecond plus 0.1%."""
+    return abs(printed_ns - real_ns) <= 1000 + real_ns / 1000
+
+
+def check(job: RealJob) -> list[Line]:
+    """Asserts that `ops` lists what ran, once each, with no wrong size or time, and that `summary` accounts for it.
+
+    Returns the operations, each with its line of the truth as `real`.
+    """
+    ops = job.json("ops")
+    really = {identity(real): real for real in job.truth()}
+    assert really
+    assert collections.Counter(map(identity, ops)) == collections.Counter(really.keys())
+    for op in ops:
+        real = op["real"] = really[identity(op)]
+        for key in ("comm_rank", "comm_size", "bytes", "root"):
+            assert op.get(key) == real.get(key), op
+        assert op["host"] == job.cluster.host(op["rank"])
+        assert ("dur_ns" in op) != ("untimed" in op), op
+        if "dur_ns" in op:
+            assert is_close(op["dur_ns"], duration_ns(real)), op
+    _check_summary(job.json("summary"), ops)
+    return list(ops)
+
+
+def _check_summary(summary: Line, ops: list[Line]) -> None:
+    assert summary["ops"] == len(ops)
+    assert summary["lost"] == 0
+    assert sum(entry["ops"] for entry in summary["untimed"]) == sum("untimed" in op for op in ops)
+    assert all(entry["explanation"] for entry in summary["untimed"])
+
+
+def reasons(ops: Collection[Line]) -> set[str]:
+    return {op["untimed"] for op in ops if "untimed" in op}
+
+
+def assert_timed(ops: Collection[Line]) -> None:
+    """All have times, save the rare one whose start NCCL's own polling missed (2.26 to 2.30)."""
+    untimed = [op for op in ops if "dur_ns" not in op]
+    assert ops
+    assert reasons(untimed) <= {"missing_stamps"}, untimed
+    assert len(untimed) <= 1 + len(ops) // 100, untimed
+
+
+def only(lines: Collection[Line], **wanted: object) -> Line:
+    """The one line with these values."""
+    found = [line for line in lines if all(line.get(key) == value for key, value in wanted.items())]
+    assert len(found) == 1, f"{len(found)} lines have {wanted} in {lines}"
+    return found[0]
