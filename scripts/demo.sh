@@ -37,7 +37,7 @@ build_demo() {
   local generator=()
   [[ -f $build/CMakeCache.txt ]] || generator=(-G Ninja)
   cmake -S . -B "$build" "${generator[@]}" -DNCCL_PROFILER_TESTS=ON --log-level=WARNING >/dev/null
-  cmake --build "$build" --parallel "$(nproc)" --target nccl-profiler nccl-profiler-plugin cpu_gpu example-training >&2
+  cmake --build "$build" --parallel "$(nproc)" --target nccl-profiler plugin cpu_gpu example-training >&2
 }
 
 # Sets `job` to the command that runs the example, with these arguments, under the profiler.

@@ -24,7 +24,7 @@ Variables = Mapping[str, Any]
 CLI = BUILD / "nccl-profiler"
 PLUGIN = BUILD / "libnccl-profiler.so"
 TEST_DATA = Path(os.environ.get("NCCL_PROFILER_TEST_DATA") or ROOT.parent / "shared" / "data")
-TIMEOUT_S = 120  # only ends a test that has already gone wrong
+TIMEOUT_S = float(os.environ.get("NCCL_PROFILER_TEST_TIMEOUT", 120))  # only ends a test that has already gone wrong
 
 
 def run_cli(

@@ -17,14 +17,14 @@ def test_a_late_rank_shows_as_waiting_and_not_as_lost_bandwidth(run_job, nodes):
     steps = 5
     # Between nodes, few slices and a slow model, so that the model and not loopback sets the pace.
     gbs = MODELLED_GBS if nodes == 1 else 25
-    env = {**TIMED_BROADCASTS, "CPUGPU_BUSBW_GBS": gbs, "NCCL_BUFFSIZE": GIB, "NCCL_MAX_NCHANNELS": 2}
+    env = {**TIMED_BROADCASTS, "CPUGPU_BUSBW_GBS": gbs, "NCCL_BUFFSIZE": 256 * MIB, "NCCL_P2P_NET_CHUNKSIZE": 16 * MIB}
     job = run_job(healthy.one_rank_late, ranks=4, nodes=nodes, args={"steps": steps}, env=env, clock_offsets=[0, 7])
     ops = truth.check(job)
     rows = job.json("summary")["rows"]
-    factors = {"AllReduce": 1.5, "AllGather": 0.75, "ReduceScatter": 0.75, "Reduce": 1, "Broadcast": 1, "SendRecv": 1}
+    factors = {"AllReduce": 1.5, "AllGather": 0.75, "ReduceScatter": 0.75, "Reduce": 1, "Broadcast": 1, "Send": 1}
     assert sorted(row["op"] for row in rows) == sorted(factors)
     for row in rows:
-        assert (row["bytes"], row["calls"]) == (GIB, 2 * steps if row["op"] == "SendRecv" else steps)
+        assert (row["bytes"], row["calls"]) == (GIB, 2 * steps if row["op"] == "Send" else steps)
         assert row["busbw_gbs"] == pytest.approx(gbs, rel=0.03), row
         assert row["busbw_gbs"] == pytest.approx(row["algbw_gbs"] * factors[row["op"]], rel=1e-3)
     waits = [op["real"]["all_arrived_ns"] - op["real"]["start_ns"] for op in ops if op["op"] == "AllReduce"]

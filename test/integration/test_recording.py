@@ -1,4 +1,4 @@
-"""With only NCCL_PROFILER_PLUGIN set, every call of a real NCCL job is in its rank's file once, with the right fields."""
+"""With only NCCL_PROFILER_PLUGIN set, each call of a real job is in its rank's file once, with the right fields."""
 
 import collections
 import json

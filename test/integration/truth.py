@@ -30,16 +30,31 @@ def check(job: RealJob) -> list[Line]:
     really = {identity(real): real for real in job.truth()}
     assert really
     assert collections.Counter(map(identity, ops)) == collections.Counter(really.keys())
+    # NCCL runs a group's collectives in an order of its own, so within one launch their sizes tell them apart.
+    launches = collections.defaultdict(list)
     for op in ops:
-        real = op["real"] = really[identity(op)]
+        launches[(*identity(op)[:-1], really[identity(op)]["kernel"])].append(op)
+    for launched in launches.values():
+        reals = sorted((really[identity(op)] for op in launched), key=_size_and_root)
+        for op, real in zip(sorted(launched, key=_size_and_root), reals):
+            op["real"] = real
+    sizes: dict[object, int] = {}
+    for op in ops:
+        real = op["real"]
+        if real["finished"] and "peer" not in op:
+            assert sizes.setdefault(identity(op)[1:], real["bytes"]) == real["bytes"], f"ranks disagree on seq: {op}"
         for key in ("comm_rank", "comm_size", "bytes", "root"):
             assert op.get(key) == real.get(key), op
-        assert op["host"] == job.cluster.host(op["rank"])
+        assert op["host"] == job.cluster.host(min(op["rank"], job.cluster.ranks - 1))  # init_all adds ranks
         assert ("dur_ns" in op) != ("untimed" in op), op
         if "dur_ns" in op:
             assert is_close(op["dur_ns"], duration_ns(real)), op
     _check_summary(job.json("summary"), ops)
     return list(ops)
+
+
+def _size_and_root(op: Line) -> tuple[int, int]:
+    return op.get("bytes", -1), op.get("root", -1)
 
 
 def _check_summary(summary: Line, ops: list[Line]) -> None:
