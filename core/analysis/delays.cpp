@@ -29,6 +29,7 @@ DelayTracker::DelayTracker(const Job& job, std::function<void(const Delay&)> on_
 
 void DelayTracker::on_match(const Match& match) {
   if (match.comm < 0 || match.ops.size() < 2 || is_p2p(match.op)) return;
+  comms_.resize(job_.comms.size());  // a live job gains communicators
   std::vector<uint32_t>& used = comms_[match.comm].used;
   const uint32_t use = static_cast<uint32_t>(match.op.id()) << 16 | match.ops[0]->algo.id();
   const bool first_use = std::find(used.begin(), used.end(), use) == used.end();

@@ -185,11 +185,12 @@ Steps find_steps(const Job& job, size_t most_periods) {
     if (active.start_ns == kAbsent) active.start_ns = start_ns;
     // A step runs from the end of the last call before it to the end of its own last call.
     if (calls++ == pattern.first) step_start_ns = active.end_ns == kAbsent ? start_ns : active.end_ns;
-    if (op.state == State::kDone || op.state == State::kUnknown || active.end_ns == kAbsent)
+    const bool over = op.state == State::kDone || op.state == State::kUnknown;
+    if (over || active.end_ns == kAbsent)
       active.end_ns = std::max(active.end_ns, op.timed() ? op.end_ns() : op.call_ns);
     if (pattern.calls.empty() || calls <= pattern.first || !matcher.completes(token(op, pattern.with_size)))
       return true;
-    if (step_start_ns != kAbsent && active.end_ns > step_start_ns)
+    if (over && step_start_ns != kAbsent && active.end_ns > step_start_ns)
       list.add(list.count(), {step_start_ns, active.end_ns});
     step_start_ns = active.end_ns;
     return true;

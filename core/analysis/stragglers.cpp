@@ -105,7 +105,9 @@ void Stragglers::on_match(const Match& match) {
 
 void Stragglers::on_launch(const Launch& launch) {
   tracker_.on_launch(launch);
-  (launch.start_ns == kAbsent ? untimed_ops_ : timed_ops_) += static_cast<int64_t>(launch.ops.size());
+  const State state = launch.ops.front().state;
+  if (state == State::kDone || state == State::kUnknown)
+    (launch.start_ns == kAbsent ? untimed_ops_ : timed_ops_) += std::ssize(launch.ops);
   if (launch.start_ns == kAbsent) return;
   if (time_.start_ns == kAbsent || launch.start_ns < time_.start_ns) time_.start_ns = launch.start_ns;
   time_.end_ns = std::max(time_.end_ns, launch.end_ns);
@@ -113,8 +115,11 @@ void Stragglers::on_launch(const Launch& launch) {
       (tracker_.compared(launch.rank, Evidence::kCollectives) || tracker_.compared(launch.rank, Evidence::kPairs))) {
     first_compared_ns_ = launch.start_ns;
   }
-  times_[launch.rank].wait_ns += std::max<int64_t>(launch.wait_ns, 0);
-  times_[launch.rank].transfer_ns += std::max<int64_t>(launch.transfer_ns, 0);
+  if (launch.wait_ns == kAbsent) return;
+  RankTimes& times = times_[launch.rank];
+  times.wait_ns += launch.wait_ns;
+  times.transfer_ns += launch.transfer_ns;
+  times.split = true;
 }
 
 void Stragglers::add(const Delay& delay) {

@@ -28,6 +28,7 @@ struct Straggler {
 struct RankTimes {
   int64_t wait_ns = 0;
   int64_t transfer_ns = 0;
+  bool split = false;                 // whether any of its time could be split into those two
   int64_t came_last = 0;              // collectives and pairs, whoever's fault it was
   std::array<int64_t, 2> delay_ns{};  // caused, noise included; by Evidence
 };

@@ -153,9 +153,11 @@ std::string rank_table(const Job& job, const StragglerVerdict& verdict, size_t m
     const int64_t device = job.ranks[rank].header.device;
     const bool named = std::any_of(verdict.stragglers.begin(), verdict.stragglers.end(),
                                    [&](const Straggler& straggler) { return straggler.rank == rank; });
-    table.add({std::to_string(rank), job.ranks[rank].node(), device == kAbsent ? "-" : std::to_string(device),
-               duration(times.transfer_ns), duration(times.wait_ns), count_text(times.came_last),
-               duration(verdict.delay_ns(rank)), named ? "straggler" : ""});
+    const auto known = [&](const std::string& text) { return times.split ? text : "-"; };
+    table.add({std::to_string(rank), job.ranks[rank].node().empty() ? "-" : job.ranks[rank].node(),
+               device == kAbsent ? "-" : std::to_string(device), known(duration(times.transfer_ns)),
+               known(duration(times.wait_ns)), known(count_text(times.came_last)),
+               known(duration(verdict.delay_ns(rank))), named ? "straggler" : ""});
   }
   std::string text = table.take();
   if (traced > most_ranks)
@@ -221,7 +223,8 @@ std::string stragglers_text(const Job& job, const StragglerVerdict& verdict, con
   std::string text;
   for (const Statement& statement : straggler_statements(job, verdict, links))
     text += wrapped(printable(statement.headline)) + "  " + wrapped(printable(statement.detail), 2) + "\n";
-  if (verdict.timed_ops > 0) text += rank_table(job, verdict, most_ranks);
+  if (std::any_of(verdict.ranks.begin(), verdict.ranks.end(), [](const RankTimes& times) { return times.split; }))
+    text += rank_table(job, verdict, most_ranks);
   const auto elsewhere = [&](const Rank& rank) { return rank.traced && rank.node() != job.ranks.front().node(); };
   if (job.links.empty() && !job.from_pytorch && std::any_of(job.ranks.begin(), job.ranks.end(), elsewhere))
     text += "To compare network links too, record with NCCL_PROFILER_LEVEL=network.\n";
@@ -248,7 +251,7 @@ void write_stragglers_json(JsonWriter& json, const Job& job, const StragglerVerd
     if (!rank.traced) continue;
     const RankTimes& times = verdict.ranks[rank.rank];
     json.object().field("rank", rank.rank).known("host", rank.node());
-    if (verdict.timed_ops > 0) {
+    if (times.split) {
       json.field("transfer_s", seconds(times.transfer_ns)).field("wait_s", seconds(times.wait_ns));
       json.field("came_last", times.came_last).field("delay_s", seconds(verdict.delay_ns(rank.rank)));
     }

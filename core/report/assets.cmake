@@ -1,0 +1,44 @@
+# Joins the page's files and D3 into one HTML template, and compiles that into nccl_profiler_core.
+find_file(NCCL_PROFILER_D3 d3.min.js PATHS /usr/share/nodejs/d3/dist NO_DEFAULT_PATH DOC "d3.min.js of D3 version 5")
+set(d3_file ${NCCL_PROFILER_D3})
+if(NOT d3_file AND NCCL_PROFILER_DEPENDENCIES STREQUAL "system")
+  message(FATAL_ERROR "D3 was not found. Install node-d3, or set NCCL_PROFILER_D3 to the d3.min.js of D3 version 5.")
+elseif(NOT d3_file)
+  include(FetchContent)
+  FetchContent_Declare(d3
+    URL https://registry.npmjs.org/d3/-/d3-5.16.0.tgz
+    URL_HASH SHA512=e0f2f9847687c17e26ed9af551aa575b6ddaa68ea97b10a075eb5d2799139800e91bfed3f46931c34334b5ffe98e807addecc20a6d2ee54685632d9a32dd0c73)
+  message(STATUS "Downloading D3 5.16.0. To build offline, install node-d3 or set NCCL_PROFILER_D3.")
+  FetchContent_MakeAvailable(d3)
+  set(d3_file ${d3_SOURCE_DIR}/dist/d3.min.js)
+endif()
+
+# Replaces {{NAME}} in `page` with the files that follow.
+function(embed_in_page name)
+  set(text "")
+  foreach(file ${ARGN})
+    cmake_path(ABSOLUTE_PATH file BASE_DIRECTORY ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/page)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+    file(READ ${file} part)
+    string(APPEND text "${part}")
+  endforeach()
+  string(REPLACE "{{${name}}}" "${text}" page "${page}")
+  set(page "${page}" PARENT_SCOPE)
+endfunction()
+
+block()
+  set(page "{{page}}")
+  embed_in_page(page page.html)
+  embed_in_page(style page.css)
+  embed_in_page(d3-licence d3-licence.txt)
+  embed_in_page(scripts words.js model.js widgets.js overview.js time.js lateness.js timeline.js operations.js traffic.js
+                topology.js main.js)
+  embed_in_page(d3 ${d3_file})
+  string(REPLACE "{{version}}" "${PROJECT_VERSION}" page "${page}")
+
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/report_page.cpp)
+  file(WRITE ${source}.new "#include \"core/report/page.h\"\n"
+    "std::string_view nccl_profiler::page_template() { return R\"whole_page(${page})whole_page\"; }\n")
+  file(COPY_FILE ${source}.new ${source} ONLY_IF_DIFFERENT)
+  target_sources(nccl_profiler_core PRIVATE ${source})
+endblock()
