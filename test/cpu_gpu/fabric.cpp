@@ -25,16 +25,16 @@ Post* Lane::find(uint64_t index) {
   return posted_ > index ? &posts_[index % kDepth] : nullptr;
 }
 
-const Fabric& Fabric::of(uint64_t comm_id, int size) {
+const Fabric& Fabric::of(uint64_t comm_key, int size) {
   static std::mutex mutex;
   static auto& fabrics = *new std::map<uint64_t, Fabric>;
   const std::lock_guard lock(mutex);
-  const auto found = fabrics.find(comm_id);
-  return (found != fabrics.end() ? found : fabrics.emplace(comm_id, Fabric(comm_id, size)).first)->second;
+  const auto found = fabrics.find(comm_key);
+  return (found != fabrics.end() ? found : fabrics.emplace(comm_key, Fabric(comm_key, size)).first)->second;
 }
 
-Fabric::Fabric(uint64_t comm_id, int size) : size_(size) {
-  const std::string path = job_file("fabric-" + std::to_string(comm_id));
+Fabric::Fabric(uint64_t comm_key, int size) : size_(size) {
+  const std::string path = job_file("fabric-" + std::to_string(comm_key));
   const size_t bytes = sizeof(Shared) + sizeof(Lane) * size * (2 * size + 1);
   const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
   if (file < 0 || ftruncate(file, static_cast<off_t>(bytes)) != 0) die("cannot create " + path);

@@ -32,7 +32,7 @@ class Lane {
 
 class Fabric {
  public:
-  static const Fabric& of(uint64_t comm_id, int size);
+  static const Fabric& of(uint64_t comm_key, int size);
 
   Doorbell& doorbell() const { return shared_->doorbell; }
   Lane& collectives(int rank) const { return lane(rank); }
@@ -45,7 +45,7 @@ class Fabric {
     Lane first_lane;
   };
 
-  Fabric(uint64_t comm_id, int size);
+  Fabric(uint64_t comm_key, int size);
   Lane& lane(int index) const { return (&shared_->first_lane)[index]; }
 
   int size_;

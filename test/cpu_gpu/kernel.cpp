@@ -46,7 +46,7 @@ uint64_t signature(const Task& task) {
 class Kernel {
  public:
   explicit Kernel(const Launch& launch)
-      : launch_(launch), fabric_(Fabric::of(launch.comm_id, launch.comm_size)), outcomes_(launch.tasks.size()) {}
+      : launch_(launch), fabric_(Fabric::of(launch.comm_key, launch.comm_size)), outcomes_(launch.tasks.size()) {}
 
   void run() {
     const int64_t start = true_now_ns();

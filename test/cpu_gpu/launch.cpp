@@ -181,6 +181,18 @@ void read_transfers(const char* plan, const char* device_comm, Launch& launch) {
   }
 }
 
+uint64_t hash_of_members(const char* comm, int size) {
+  static const Field members = field("ncclComm", "peerInfo"), host = field("ncclPeerInfo", "hostHash"),
+                     bus = field("ncclPeerInfo", "busId");
+  static const size_t member_bytes = size_of("ncclPeerInfo");
+  uint64_t hash = 0;
+  for (int rank = 0; rank < size; ++rank) {
+    const char* member = members.pointer(comm) + rank * member_bytes;
+    hash = hash * 1'000'003 + (host.get(member) ^ bus.get(member));
+  }
+  return hash;
+}
+
 }  // namespace
 
 Launch read_launch(void** extra, int device) {
@@ -197,6 +209,7 @@ Launch read_launch(void** extra, int device) {
   const char* device_comm = device_comm_of.pointer(args);
   Launch launch{.device = device,
                 .comm_id = id.get(comm),
+                .comm_key = id.get(comm) ^ hash_of_members(comm, size.get_int(comm)),
                 .comm_rank = rank.get_int(comm),
                 .comm_size = size.get_int(comm),
                 .nodes = nodes.get_int(comm),

@@ -35,6 +35,7 @@ struct Channel {
 struct Launch {
   int device;
   uint64_t comm_id;
+  uint64_t comm_key;  // also tells apart communicators with one id and different members, which 2.23 makes
   int comm_rank;
   int comm_size;
   int nodes;

@@ -295,6 +295,8 @@ class Job:
                 time.sleep(0.0002)
             if status:
                 raise RuntimeError(f"a communicator failed with {status}")
+            # Any call reaps the finished group's thread, and 2.23 crashes if another communicator is used first.
+            self._nccl.ncclCommCount(handle, byref(c_int()))
 
 
 def _job_file(name: str) -> str:

@@ -40,7 +40,7 @@ class TruthLog {
  private:
   void write_identity(const Launch& launch, const Task& task) {
     const int rank = static_cast<int>(setting("CPUGPU_NODE_FIRST_RANK", 0)) + launch.device;
-    const uint64_t seq = sequences_[{launch.comm_id, launch.comm_rank, task.op, task.is_p2p() ? task.peer : 0}]++;
+    const uint64_t seq = sequences_[{launch.comm_key, launch.comm_rank, task.op, task.is_p2p() ? task.peer : 0}]++;
     const bool is_per_rank = task.op == "AllGather" || task.op == "ReduceScatter";
     fprintf(file_, R"({"rank":%d,"comm":"0x%016)" PRIx64 R"(","comm_rank":%d,"comm_size":%d,"op":"%s")", rank,
             launch.comm_id, launch.comm_rank, launch.comm_size, task.op.c_str());

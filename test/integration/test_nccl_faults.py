@@ -51,7 +51,8 @@ def test_times_after_a_send_to_self_are_right(run_job, nccl, count):
         truth.assert_timed(later)
     elif nccl.at_least("2.27"):
         timed = [op for op in later if "dur_ns" in op]
-        assert len(timed) >= len(later) - 4, later
+        if nccl.at_least("2.28"):  # 2.27 does not say which channels a lone send to self took
+            assert len(timed) >= len(later) - 4, later
         assert all(op.get("partial") or op.get("repaired") for op in timed)
         assert truth.reasons(later) <= {"after_self_send"}
 
@@ -80,8 +81,9 @@ def test_a_mixture_of_experts_gets_no_wrong_time(run_job, nccl, count):
 
 def test_a_replay_after_an_eager_call_gets_no_wrong_time(run_job, nccl):
     job = run_job(faults.replay_after_eager)
-    if not nccl.at_least("2.26"):  # these report no replay within a node
-        assert [op["count"] for op in job.json("ops", "--rank", 0)] == [2 * MIB] + [n * 4 * MIB for n in range(1, 9)]
+    if not nccl.at_least("2.26"):  # these report no replay within a node, and 2.23 nothing while a graph lives
+        eager = [2 * MIB] if nccl.at_least("2.24") else []
+        assert [op["count"] for op in job.json("ops", "--rank", 0)] == eager + [n * 4 * MIB for n in range(1, 9)]
         return
     ops = truth.check(job)
     if nccl.at_least("2.31"):

@@ -9,7 +9,8 @@ from harness import Line, RealJob
 
 
 def identity(op: Line) -> tuple[object, ...]:
-    return op["rank"], op["comm"], op["op"], op.get("peer"), op.get("seq")
+    """The size tells apart the splits to which 2.23 gives one id."""
+    return op["rank"], op["comm"], op["comm_size"], op["op"], op.get("peer"), op.get("seq")
 
 
 def duration_ns(real: Line) -> int:
