@@ -1,0 +1,4 @@
+add_executable(callback-cost callback_cost.cpp)
+target_link_libraries(callback-cost PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(empty-plugin MODULE empty_plugin.cpp)
