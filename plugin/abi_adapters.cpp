@@ -178,8 +178,8 @@ template <int V>
     const bool sized = state == abi::kProxyStepSendWait || state == abi::kProxyStepRecvFlushWait;
     if (sized && args != nullptr) bytes = args->proxyStep.transSize;
   } else {
-    const bool has_total = state == abi::kProxyOpSendTransmitted || state == abi::kProxyOpSendDone ||
-                           state == abi::kProxyOpRecvReceived || state == abi::kProxyOpRecvDone;
+    const bool has_total =
+        state == abi::kProxyOpSendDone || state == abi::kProxyOpRecvReceived || state == abi::kProxyOpRecvDone;
     if ((has_total || state == abi::kProxyOpSendRemFifoWait) && recorder.owns(handle, Handle::kTransfer))
       recorder.transfer_event(handle, state, has_total && args != nullptr ? args->proxyOp.transSize : 0);
   }

@@ -39,7 +39,6 @@ enum Event : int {
 // The states that the plugin reads. Each step state marks the beginning of that wait.
 enum EventState : int {
   kProxyOpSendRemFifoWait = 1,  // the ProxyOp states end with v3
-  kProxyOpSendTransmitted = 2,
   kProxyOpSendDone = 3,
   kProxyOpRecvReceived = 5,
   kProxyOpRecvDone = 7,

@@ -24,6 +24,7 @@ void CallJudge::group_returned(Comm& comm, uint16_t thread, int64_t first_ns, in
     sends += op->arguments.op == Names::kSend;
     receives += op->arguments.op == Names::kRecv;
     if (!op->never_launched) continue;
+    comm.may_miscount = true;
     // Broadcasts from several roots become one kernel, whose items only the GPU counts.
     if (abi_ == 6 && broadcast_root >= 0 && broadcast_root != op->arguments.root_or_peer)
       stamps_.condemn(comm, next_kernel, Untimed::kAfterBroadcast);

@@ -56,6 +56,7 @@ struct Comm {
   int64_t ended_kernel = kAbsent, ended_index = kAbsent;  // the latest with a trusted end
   int64_t latest_delay_ns = 0;                            // from a stamp to its sighting
   int64_t progress_ns = 0;
+  bool may_miscount = false;  // it has had work that NCCL is known to count wrongly at times
   int contradictions = 0;
   Staleness stale;
   unsigned p2p_width = 0;

@@ -122,7 +122,7 @@ void RankTrace::add_capture(Comm& comm, const CallRecord& record) {
                                           [&](const Capture& other) { return other.number < capture.number; });
   captures_.insert(place, capture);
   if (captures_.size() > kMostCaptures) captures_.pop_front();
-  comm.has_captures = true;
+  comm.has_captures = comm.may_miscount = true;
   // Replays of such a Broadcast add items that only the GPU counts.
   if (header_.abi == 6 && (record_extra(record.header.head) & CallRecord::kNeverLaunched) != 0)
     stamps_.condemn(comm, widen(record.header.kernel, kernels_), Untimed::kAfterBroadcast);

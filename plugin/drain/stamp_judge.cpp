@@ -58,8 +58,13 @@ void StampJudge::sight(Operation& op, int64_t stamp, int64_t seen_ns, bool is_en
     op.seen_start_ns = seen_ns;
   }
   if (stamp <= 0) return;
-  if (!clock_.observe(stamp, seen_ns)) return doubt(op, Untimed::kBadStamps);
-  comm.latest_delay_ns = seen_ns - clock_.latest(stamp);
+  if (clock_.observe(stamp, seen_ns)) {
+    comm.latest_delay_ns = seen_ns - clock_.latest(stamp);
+    return;
+  }
+  doubt(op, Untimed::kBadStamps);
+  op.doubted = kAllChannels;  // keeps the stamp out of the channels' history
+  if (comm.ledger != nullptr) comm.ledger->give_up();
 }
 
 bool StampJudge::precedes_call(const Operation& op, int64_t stamp) const {
@@ -142,14 +147,24 @@ void StampJudge::records_lost(Comm& comm) {
   if (comm.ledger != nullptr) comm.ledger->give_up();
 }
 
-// A start before the call is another operation's. One may be a fluke; a second shows that NCCL's count is off.
-void StampJudge::reject_stale(Operation& op) {
-  op.untimed = Untimed::kBadStamps;
-  if (may_be_replay(op)) {
-    condemn(*op.comm, op.kernel, Untimed::kAfterGraphReplay);
-  } else if (++op.comm->contradictions >= 2) {
-    condemn(*op.comm, op.kernel, Untimed::kBadStamps);
+// A start before the call is another operation's, or else the clocks have moved apart faster than was allowed for.
+bool StampJudge::is_own_start(Operation& op) {
+  Comm& comm = *op.comm;
+  if (!precedes_call(op, op.trusted.start)) [[likely]]
+    return true;
+  if (!comm.may_miscount && clock_.slewing_explains(op.trusted.start, op.not_before_ns)) {
+    clock_.reset();
+    clock_.observe(op.trusted.start, op.seen_start_ns != kAbsent ? op.seen_start_ns : now_);
+    return true;
   }
+  // One may be a fluke. A second shows that NCCL's count of items is off, which lasts.
+  op.untimed = Untimed::kBadStamps;
+  if (abi_ <= 6 && op.graph >= 0) {
+    condemn(comm, op.kernel, Untimed::kAfterGraphReplay);
+  } else if (++comm.contradictions >= 2) {
+    condemn(comm, op.kernel, Untimed::kBadStamps);
+  }
+  return false;
 }
 
 void StampJudge::complete(Operation& op) {
@@ -164,9 +179,9 @@ void StampJudge::complete(Operation& op) {
   }
   if (comm.ledger != nullptr) comm.ledger->close(op);
   bool ran = clean(op, op.ended) != 0;
-  if (ran && has_stamps() && op.trusted.start > 0 && precedes_call(op, op.trusted.start)) {
-    reject_stale(op);
-    ran = false;
+  if (ran && has_stamps() && op.trusted.start > 0 && op.trusted.has_start()) {
+    ran = is_own_start(op);
+    if (op.untimed == Untimed::kNo) clock_.observe_call(op.trusted.start, op.not_before_ns);
   }
   if (ran) {
     comm.ended_kernel = std::max(comm.ended_kernel, op.kernel);
@@ -183,6 +198,7 @@ void StampJudge::settle(Operation& op) {
   Comm& comm = *op.comm;
   if (comm.ledger != nullptr) comm.ledger->give_up();
   if (op.started == 0 || op.started != op.ended || op.records_lost) {
+    comm.may_miscount |= op.started == 0 && !op.records_lost;
     const bool ran = comm.ended_kernel > op.kernel && !is_stale(op);
     return finish(op, Untimed::kMissingStamps, ran ? State::kDone : State::kUnknown);
   }
@@ -195,10 +211,7 @@ void StampJudge::settle(Operation& op) {
 void StampJudge::release(Operation& op) {
   Comm& comm = *op.comm;
   if (is_stale(op) || !has_stamps() || op.untimed != Untimed::kNo) return finish(op, op.untimed, op.state);
-  if (clean(op, op.ended) != 0) {
-    clock_.observe_call(op.trusted.start, op.not_before_ns);
-    if (comm.ledger != nullptr) comm.ledger->add_anchor(op.kernel, op.trusted);
-  }
+  if (comm.ledger != nullptr && clean(op, op.ended) != 0) comm.ledger->add_anchor(op.kernel, op.trusted);
   if ((op.started & op.doubted) == 0) return finish(op, Untimed::kNo, State::kDone);
   if (clean(op, op.ended) != 0 && comm.ledger->clean_channels_suffice(op)) {
     op.partial = true;

@@ -86,7 +86,7 @@ class StampJudge {
 
   void start_in_doubt(Operation& op, unsigned channel, int64_t stamp);
   void end_in_doubt(Operation& op, unsigned channel, int64_t stamp);
-  void reject_stale(Operation& op);
+  bool is_own_start(Operation& op);
   void reject_lapped(Comm& comm, int64_t true_stamp);
   void complete(Operation& op);
   void settle(Operation& op);

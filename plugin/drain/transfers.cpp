@@ -15,6 +15,8 @@ constexpr int64_t kStuck = kSecond;
 constexpr int64_t kAbandoned = 60 * kSecond;  // CollNet's transfers never get a stop
 constexpr uint64_t kLargestTransfer = uint64_t{1} << 50;
 
+void add_bytes(int64_t& total, int64_t bytes) { total = std::min(total + bytes, INT64_MAX / 4); }
+
 }  // namespace
 
 Transfers::Wait Transfers::Transfer::wait() const {
@@ -58,15 +60,19 @@ void Transfers::add(uint32_t id, uint16_t step, uint8_t event, uint64_t bytes, i
     transfer.advance(time_ns);
     transfer.reported = false;
     at->wait = wait;
-    line.bytes = std::min<int64_t>(line.bytes + size, INT64_MAX / 2);
+    // A send has moved its bytes only at its stop.
+    add_bytes(line.send ? at->bytes : line.bytes, size);
   };
   switch (event) {
     case TransferEventRecord::kStepStart:
       if (open != steps.end()) return;
       transfer.advance(time_ns);
       transfer.reported = false;
-      line.open_steps += static_cast<int64_t>(std::erase_if(
-          steps, [&](Step other) { return static_cast<uint16_t>(step - other.number) >= 4 * kStepsInFlight; }));
+      if (steps.size() >= 4 * kStepsInFlight) {
+        add_bytes(line.bytes, steps.front().bytes);
+        steps.erase(steps.begin());
+        ++line.open_steps;
+      }
       // A receive's step begins before the network takes the request.
       steps.push_back({step, line.send ? Wait::kGpu : Wait::kPeer});
       ++line.steps;
@@ -75,10 +81,12 @@ void Transfers::add(uint32_t id, uint16_t step, uint8_t event, uint64_t bytes, i
       if (open == steps.end()) return;
       transfer.advance(time_ns);
       transfer.reported = false;
+      add_bytes(line.bytes, open->bytes);
       steps.erase(open);
       return;
     case TransferEventRecord::kTransferStop:
       transfer.advance(time_ns);
+      for (const Step& unstopped : steps) add_bytes(line.bytes, unstopped.bytes);
       write_final(transfer);
       open_.erase(found);
       return;

@@ -38,6 +38,7 @@ class Transfers {
   struct Step {
     uint16_t number;
     Wait wait;
+    int64_t bytes = 0;
   };
 
   struct Transfer {

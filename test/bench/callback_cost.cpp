@@ -1,5 +1,5 @@
-// Times any profiler plugin (ABI v5) on the callbacks that NCCL 2.28 makes for an AllReduce, and prints one JSON object.
-// callbacks.py runs it for every figure.
+// Times any profiler plugin (ABI v5) on the callbacks that NCCL 2.28 makes for an AllReduce, and prints one JSON
+// object. callbacks.py runs it for every figure.
 //
 // usage: callback-cost PLUGIN MODE CHANNELS OPERATIONS OPERATIONS_PER_SECOND
 //   inline  one thread launches a burst, waits for its kernels, and reports them
@@ -218,7 +218,8 @@ void quiet(int, unsigned long, const char*, int, const char*, ...) {}
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 6) return fputs("usage: callback-cost PLUGIN inline|ahead|each|idle CHANNELS OPERATIONS RATE\n", stderr), 2;
+  if (argc != 6)
+    return fputs("usage: callback-cost PLUGIN inline|ahead|each|idle CHANNELS OPERATIONS RATE\n", stderr), 2;
   const std::string mode = argv[2];
   const int channels = std::clamp(atoi(argv[3]), 1, 64);
   const int64_t bursts = std::max(atol(argv[4]) / kBurst, 1L), period_ns = 1'000'000'000 / std::max(atol(argv[5]), 1L);
@@ -248,12 +249,13 @@ int main(int argc, char** argv) {
   if (mode != "idle") plugin->finalize(context);
   const auto background = static_cast<double>(background_ns() - background_before);
   const auto operations = static_cast<double>(bursts * kBurst);
-  printf(R"({"operations":%.0f,"rate":%.0f,"launch_ns":%.1f,"proxy_ns":%.1f,"background_ns":%.0f,"background_percent":%.4f,)"
-         R"("callback_p50_ns":%ld,"callback_p999_ns":%ld,"early_mib":%.1f,"late_mib":%.1f,"peak_mib":%.1f})"
-         "\n",
-         operations, operations / seconds, static_cast<double>(figures.launch.percentile(0.5)) / kBurst,
-         static_cast<double>(figures.proxy.percentile(0.5)) / kBurst, background / operations, background / seconds / 1e7,
-         figures.each.percentile(0.5), figures.each.percentile(0.999), figures.early_mib - before_mib,
-         late_mib - before_mib, std::max(status_mib("VmHWM"), late_mib) - before_mib);
+  printf(
+      R"({"operations":%.0f,"rate":%.0f,"launch_ns":%.1f,"proxy_ns":%.1f,"background_ns":%.0f,"background_percent":%.4f,)"
+      R"("callback_p50_ns":%ld,"callback_p999_ns":%ld,"early_mib":%.1f,"late_mib":%.1f,"peak_mib":%.1f})"
+      "\n",
+      operations, operations / seconds, static_cast<double>(figures.launch.percentile(0.5)) / kBurst,
+      static_cast<double>(figures.proxy.percentile(0.5)) / kBurst, background / operations, background / seconds / 1e7,
+      figures.each.percentile(0.5), figures.each.percentile(0.999), figures.early_mib - before_mib,
+      late_mib - before_mib, std::max(status_mib("VmHWM"), late_mib) - before_mib);
   if (mode == "idle") plugin->finalize(context);
 }
