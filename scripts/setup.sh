@@ -10,7 +10,7 @@ Always: the compiler and libraries, the Python tools, an NCCL that the GPU stand
   --lint          also clang-format, clang-tidy and shellcheck
   --all-nccl      also every NCCL release that the tests know (2.6 GB)
   --nccl VERSION  also that release
-  SUITE           also test/requirements/SUITE.apt, and SUITE.txt in a virtual environment of that name
+  SUITE           also test/requirements/SUITE.apt, SUITE.txt (in a virtual environment of that name) and SUITE.sh
 All but Debian's packages goes to $NCCL_PROFILER_CACHE (default ~/.cache/nccl-profiler).
 USAGE
 }
@@ -82,7 +82,7 @@ while (($#)); do
       ;;
     -*) fail "unknown option $1; see --help" ;;
     *)
-      [[ -f $requirements/$1.txt || -f $requirements/$1.apt ]] || fail "there is no suite $1 in $requirements"
+      [[ -f $requirements/$1.txt || -f $requirements/$1.apt || -x $requirements/$1.sh ]] || fail "there is no suite $1 in $requirements"
       suites+=("$1")
       ;;
   esac
@@ -99,6 +99,7 @@ install_packages "${packages[@]}"
 mkdir -p "$cache"
 for suite in tools "${suites[@]}"; do
   if [[ -f $requirements/$suite.txt ]]; then install_environment "$suite"; fi
+  if [[ -x $requirements/$suite.sh ]]; then "$requirements/$suite.sh" "$cache"; fi
 done
 
 if [[ $(uname -m) == x86_64 ]]; then
