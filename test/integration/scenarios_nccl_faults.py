@@ -99,9 +99,9 @@ def random_program(job, seed, calls):
 
     def replay(comm, count):
         if len(graphs) < 2:
+            job.sync()  # as PyTorch does; see docs/nccl-releases.md for what happens without
             graphs.append(job.capture(lambda: comm.all_reduce(count)))
         job.replay(choose.choice(graphs))
-        job.sync()
 
     actions = [ring, fused, lambda comm, count: comm.all_reduce(count), lambda comm, count: comm.reduce(count, 0)]
     upsets = [replay, lambda comm, count: comm.all_to_all(count), lambda comm, count: comm.broadcast(count, 1)]

@@ -1,5 +1,7 @@
 """Where NCCL's own events go wrong, no operation is missing, the job survives, and no printed time is wrong."""
 
+import os
+
 import pytest
 import scenarios_nccl_faults as faults
 import truth
@@ -119,6 +121,6 @@ def test_thousands_of_tiny_calls_and_an_immediate_exit_lose_nothing(run_job):
 
 
 @pytest.mark.nccl(min="2.26")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NCCL_PROFILER_TEST_SEEDS", 4))))
 def test_a_random_program_gets_no_wrong_time(run_job, seed):
     truth.check(run_job(faults.random_program, ranks=4, args={"seed": seed, "calls": 60}))
