@@ -222,8 +222,10 @@ int cudaEventRecord(Event* event, Stream* stream) {
   if (Graph* capture = resolve(stream).capture()) return give(&event->graph, capture);
   return give(event, end_of(resolve(stream)));
 }
-int cudaStreamWaitEvent(Stream* handle, Event* event, unsigned) {
+int cudaGraphAddEventWaitNode(void**, Graph* graph, const void*, size_t, Event* event);
+int cudaStreamWaitEvent(Stream* handle, Event* event, unsigned is_external) {
   Stream& stream = resolve(handle);
+  if (is_external && stream.capture()) return cudaGraphAddEventWaitNode(nullptr, stream.capture(), nullptr, 0, event);
   if (event->graph && event->graph->capturing) {
     stream.join_capture(event->graph);
   } else if (!stream.capture() && event->stream != &stream && !event->ready()) {
@@ -246,7 +248,7 @@ int cudaStreamEndCapture(Stream* stream, Graph** out) {
 }
 int cudaGraphInstantiate(Graph** out, Graph* graph, unsigned long long) { return give(out, graph); }
 int cudaGraphLaunch(Graph* graph, Stream* stream) {
-  for (const Work& node : graph->nodes) submit(stream, node);
+  for (const auto& node : graph->nodes) node(resolve(stream));
   return kSuccess;
 }
 int cudaGraphExecDestroy(Graph* graph) {
@@ -275,7 +277,16 @@ struct HostNode {
   void* data;
 };
 int cudaGraphAddHostNode(void**, Graph* graph, const void*, size_t, const HostNode* node) {
-  graph->nodes.emplace_back([node = *node] { node.call(node.data); });
+  graph->add([node = *node] { node.call(node.data); });
+  return kSuccess;
+}
+// With these two NCCL keeps the host functions of replays and of eager calls in order.
+int cudaGraphAddEventRecordNode(void**, Graph* graph, const void*, size_t, Event* event) {
+  graph->nodes.emplace_back([=](Stream& stream) { cudaEventRecord(event, &stream); });
+  return kSuccess;
+}
+int cudaGraphAddEventWaitNode(void**, Graph* graph, const void*, size_t, Event* event) {
+  graph->nodes.emplace_back([=](Stream& stream) { cudaStreamWaitEvent(&stream, event, 0); });
   return kSuccess;
 }
 int cudaUserObjectCreate(Work** out, void* data, void (*destroy)(void*), unsigned, unsigned) {
@@ -286,8 +297,6 @@ int cudaGraphRetainUserObject(Graph* graph, Work* object, unsigned, unsigned) {
   return kSuccess;
 }
 SUCCEEDS(cudaGraphDestroy)
-SUCCEEDS(cudaGraphAddEventRecordNode)
-SUCCEEDS(cudaGraphAddEventWaitNode)
 SUCCEEDS(cudaGraphAddDependencies)
 SUCCEEDS(cudaGraphAddDependencies_v2)
 SUCCEEDS(cudaStreamUpdateCaptureDependencies)

@@ -15,12 +15,16 @@ namespace cpu_gpu {
 
 using Work = std::function<void()>;
 
-// Capture order is always a valid order to run in, so a graph is a list.
+class Stream;
+
+// Capture order is always a valid order to run in, so a graph is a list of what each launch does to its stream.
 struct Graph {
   unsigned long long id;
   bool capturing = true;
-  std::vector<Work> nodes;
+  std::vector<std::function<void(Stream&)>> nodes;
   std::vector<Work> destructors;
+
+  void add(Work work);
 };
 
 // Never freed, since events and worker threads point at it.
@@ -30,7 +34,7 @@ class Stream {
   Graph* capture() const { return graph_ && graph_->capturing ? graph_ : nullptr; }
 
   void submit(Work work) {
-    if (capture()) return graph_->nodes.push_back(std::move(work));
+    if (capture()) return graph_->add(std::move(work));
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(work));
     if (!std::exchange(has_worker_, true)) std::thread([this] { run(); }).detach();
@@ -77,6 +81,10 @@ class Stream {
   uint64_t finished_ = 0;
   bool has_worker_ = false;
 };
+
+inline void Graph::add(Work work) {
+  nodes.emplace_back([work = std::move(work)](Stream& stream) { stream.submit(work); });
+}
 
 struct Event {
   Stream* stream = nullptr;
