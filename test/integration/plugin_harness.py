@@ -85,12 +85,10 @@ class Host(Traces):
                 stderr=file if stderr is None else stderr,
             )
 
-    def __enter__(self) -> Host:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.process.kill()
-        self.process.communicate()
+    def kill(self) -> None:
+        if self.process.returncode is None:
+            self.process.kill()
+            self.process.communicate()
 
     def do(self, *commands: str) -> int:
         """Runs the commands, and returns the last one's number."""

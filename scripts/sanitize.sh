@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# Runs the plugin's tests under the sanitizers, and the fuzzers for a short, seeded while.
+set -euo pipefail
+
+usage() {
+  cat <<'USAGE'
+Usage: scripts/sanitize.sh [address] [thread] [fuzz]     (default: all three)
+
+  address  the plugin's unit, ABI and safety tests under AddressSanitizer and UndefinedBehaviorSanitizer
+  thread   its unit and safety tests under ThreadSanitizer
+  fuzz     every fuzzer in test/fuzz, for $FUZZ_RUNS inputs (default 10000) from the seed $FUZZ_SEED (default 1)
+Builds go to build/sanitize-*, and an input that fails to build/sanitize-fuzz. Run `scripts/setup.sh sanitize` first.
+USAGE
+}
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+pytest=${NCCL_PROFILER_CACHE:-$HOME/.cache/nccl-profiler}/tools/bin/pytest
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+cd "$root"
+
+# build NAME SANITIZERS TARGETS [CMAKE OPTION]...
+build() {
+  local folder=build/sanitize-$1 launcher
+  launcher=$(command -v ccache || true)
+  cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DNCCL_PROFILER_TESTS=ON -DNCCL_PROFILER_SANITIZE="$2" \
+    -DCMAKE_CXX_FLAGS_RELEASE="-O1 -D_GLIBCXX_ASSERTIONS" -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" "${@:4}" >/dev/null
+  # shellcheck disable=SC2086
+  ninja -C "$folder" --quiet -j "$jobs" $3
+}
+
+# Sanitizers of this age cannot cope with the wider address randomisation of newer kernels.
+without_aslr() {
+  if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
+}
+
+# test_plugin NAME SANITIZERS TEST FILE...
+test_plugin() {
+  build "$1" "$2" "plugin plugin-host unit-plugin" -DCMAKE_CXX_COMPILER=g++
+  without_aslr "build/sanitize-$1/unit-plugin"
+  NCCL_PROFILER_BUILD=build/sanitize-$1 without_aslr "$pytest" -q -n 2 -m "not heavy" "${@:3}"
+}
+
+fuzz() {
+  build fuzz address,undefined fuzzers -DCMAKE_CXX_COMPILER=clang++ -DNCCL_PROFILER_FUZZ=ON
+  local folder=$root/build/sanitize-fuzz source name versions version
+  for source in test/fuzz/*_fuzzer.cpp; do
+    name=$(basename "$source" _fuzzer.cpp)
+    if [[ $name == callback ]]; then versions=(1 3 4 5 6 7); else versions=(""); fi
+    for version in "${versions[@]}"; do
+      rm -rf "$folder/run" && mkdir -p "$folder/run/corpus"
+      local options=(-seed="${FUZZ_SEED:-1}" -runs="${FUZZ_RUNS:-10000}" -len_control=20 -artifact_prefix="$folder/")
+      if [[ -f test/fuzz/$name.dict ]]; then options+=(-dict="$root/test/fuzz/$name.dict"); fi
+      if [[ -d test/fuzz/$name ]]; then cp -r "test/fuzz/$name/." "$folder/run/corpus"; fi
+      (cd "$folder/run" && FUZZ_ABI=$version without_aslr "../fuzz-$name" "${options[@]}" corpus >log 2>&1) ||
+        { tail -n 60 "$folder/run/log" && return 1; }
+      echo "fuzz-$name${version:+, ABI v$version}: $(grep -a DONE "$folder/run/log")"
+    done
+  done
+}
+
+(($#)) || set -- address thread fuzz
+for part in "$@"; do
+  case $part in
+    address) test_plugin address address,undefined test/integration/test_plugin_{abi,settings,stamps,safety}.py ;;
+    thread) test_plugin thread thread test/integration/test_plugin_safety.py ;;
+    fuzz) fuzz ;;
+    -h | --help) usage && exit ;;
+    *) usage >&2 && exit 2 ;;
+  esac
+done
