@@ -69,7 +69,7 @@ Handle start_collective(Recorder& recorder, uint64_t context, const abi::Descrip
 }
 
 template <int V>
-Handle start_other(Recorder& recorder, uint64_t context, const abi::Descriptor<V>& descriptor) {
+Handle start_other(Recorder& recorder, uint64_t context, void* const* handle, const abi::Descriptor<V>& descriptor) {
   const Handle parent = Handle::from(descriptor.parentObj);
   const uint64_t type = descriptor.type;
   if constexpr (V >= 5) {
@@ -82,7 +82,8 @@ Handle start_other(Recorder& recorder, uint64_t context, const abi::Descriptor<V
     }
   }
   if (type == abi::kGroup) {
-    recorder.begin_hand_over();
+    // In v3 a graph's replay shows in one way only: from the second on, NCCL's plan still holds our handle.
+    recorder.begin_hand_over(V == 3 && *handle == recorder.inert_handle().pointer());
     return V >= 5 ? Handle{} : recorder.inert_handle();  // before v5, NCCL reports no operation under a null group
   }
   if (type == abi::kColl) return start_collective(recorder, context, descriptor);
@@ -114,7 +115,7 @@ Handle start_other(Recorder& recorder, uint64_t context, const abi::Descriptor<V
 template <int V>
 [[gnu::noinline]] abi::Result start_other_event(void* context, void** handle, const abi::Descriptor<V>& descriptor,
                                                 Recorder& recorder) noexcept {
-  *handle = start_other(recorder, reinterpret_cast<uintptr_t>(context), descriptor).pointer();
+  *handle = start_other(recorder, reinterpret_cast<uintptr_t>(context), handle, descriptor).pointer();
   return abi::kSuccess;
 }
 
@@ -178,8 +179,9 @@ template <int V>
     const bool sized = state == abi::kProxyStepSendWait || state == abi::kProxyStepRecvFlushWait;
     if (sized && args != nullptr) bytes = args->proxyStep.transSize;
   } else {
-    const bool has_total =
-        state == abi::kProxyOpSendDone || state == abi::kProxyOpRecvReceived || state == abi::kProxyOpRecvDone;
+    const bool has_total = state == abi::kProxyOpSendPosted || state == abi::kProxyOpSendDone ||
+                           state == abi::kProxyOpRecvPosted || state == abi::kProxyOpRecvReceived ||
+                           state == abi::kProxyOpRecvDone;
     if ((has_total || state == abi::kProxyOpSendRemFifoWait) && recorder.owns(handle, Handle::kTransfer))
       recorder.transfer_event(handle, state, has_total && args != nullptr ? args->proxyOp.transSize : 0);
   }

@@ -104,7 +104,7 @@ class Session {
   // The mask is one for the process, and must be alike on all ranks, those left out of the trace too.
   void configure_events(const CommInit& init, const Launcher& launcher, int* mask) {
     recorder_.broadcast_is_unreported = init.abi >= 6 && settings_.allgatherv;
-    recorder_.broadcast_spoils_stamps = init.abi >= 7;
+    recorder_.every_broadcast_spoils_stamps = init.abi >= 7;
     if (recorder_.kernel_events == KernelEvents::kOn) {
       const auto unused = std::count_if(live_.begin(), live_.end(), [&](const auto& entry) {
         return entry.second.size != 1 && !recorder_.find_comm(entry.first)->used;
@@ -175,6 +175,7 @@ class Session {
     comm.recorded = recorded;
     comm.identified = comm.used = comm.latest_call_eager = false;
     comm.captured_ops = 0;
+    comm.grouped_broadcast_root = -1;
     for (SerialCounter& counter : comm.seq) counter.set(0);
     for (size_t i = 0; i < 2 * size_t{comm.peers}; ++i)
       if (comm.p2p_seq.load()[i].peek() != 0) comm.p2p_seq.load()[i].set(0);  // untouched pages stay free

@@ -38,8 +38,10 @@ enum Event : int {
 
 // The states that the plugin reads. Each step state marks the beginning of that wait.
 enum EventState : int {
-  kProxyOpSendRemFifoWait = 1,  // the ProxyOp states end with v3
+  kProxyOpSendPosted = 0,  // the ProxyOp states end with v3
+  kProxyOpSendRemFifoWait = 1,
   kProxyOpSendDone = 3,
+  kProxyOpRecvPosted = 4,
   kProxyOpRecvReceived = 5,
   kProxyOpRecvDone = 7,
   kProxyStepSendGpuWait = 8,

@@ -11,24 +11,18 @@ constexpr int64_t kLongestSilence = 30 * kSecond;
 
 }  // namespace
 
-void CallJudge::group_returned(Comm& comm, uint16_t thread, int64_t first_ns, int64_t next_kernel, uint8_t flags,
-                               int64_t now) {
+void CallJudge::group_returned(Comm& comm, uint16_t thread, int64_t first_ns, uint8_t flags, int64_t now) {
   const auto in_group = [&](const Operation& op) { return op.thread == thread && !op.returned; };
   // Ticks are converted anew in each pass of the drain, so one reading may give slightly different times.
   Operation* first = nullptr;
-  int sends = 0, receives = 0, broadcast_root = -1;
+  int sends = 0, receives = 0;
   for (Operation* op = comm.called.back(); op != nullptr && op->call_ns >= first_ns - kMillisecond; op = op->previous) {
     if (op->thread == thread && op->returned) break;
     if (!in_group(*op)) continue;
     first = op;
     sends += op->arguments.op == Names::kSend;
     receives += op->arguments.op == Names::kRecv;
-    if (!op->never_launched) continue;
-    comm.may_miscount = true;
-    // Broadcasts from several roots become one kernel, whose items only the GPU counts.
-    if (abi_ == 6 && broadcast_root >= 0 && broadcast_root != op->arguments.root_or_peer)
-      stamps_.condemn(comm, next_kernel, Untimed::kAfterBroadcast);
-    broadcast_root = op->arguments.root_or_peer;
+    comm.may_miscount |= op->never_launched;
   }
 
   const bool deferred = (flags & ReturnRecord::kHandOverDeferred) != 0;

@@ -7,16 +7,15 @@
 #include <cstdint>
 
 #include "plugin/drain/comm.h"
-#include "plugin/drain/stamp_judge.h"
 
 namespace nccl_profiler {
 
 class CallJudge {
  public:
-  CallJudge(int abi, StampJudge& stamps, OperationList& finished) : abi_(abi), stamps_(stamps), finished_(finished) {}
+  explicit CallJudge(OperationList& finished) : finished_(finished) {}
 
   // The group whose first call `thread` made at `first_ns` has returned; `flags` are ReturnRecord's.
-  void group_returned(Comm& comm, uint16_t thread, int64_t first_ns, int64_t next_kernel, uint8_t flags, int64_t now);
+  void group_returned(Comm& comm, uint16_t thread, int64_t first_ns, uint8_t flags, int64_t now);
 
   void review(Comm& comm, int64_t now);
 
@@ -26,8 +25,6 @@ class CallJudge {
  private:
   void finish_unlaunched(Operation& op);
 
-  const int abi_;
-  StampJudge& stamps_;
   OperationList& finished_;
 };
 

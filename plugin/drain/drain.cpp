@@ -161,11 +161,11 @@ void Drain::tell_user() {
   }
   if (!told_of_broadcast_ && recorder_.kernel_events == KernelEvents::kOffSinceBroadcast) {
     told_of_broadcast_ = true;
-    messages_.warn(
-        "broadcast_disables_kernel_events",
-        "On this NCCL a Broadcast spoils all later GPU times and can crash ncclCommDestroy, so kernel events "
-        "are off from here on. Calls are still traced. To keep GPU times, set NCCL_ALLGATHERV_ENABLE=0 on "
-        "all ranks, as nccl-profiler run does.");
+    messages_.warn("broadcast_disables_kernel_events",
+                   "On this NCCL such a Broadcast spoils all later GPU times and can hang or crash ncclCommDestroy, so "
+                   "kernel events "
+                   "are off from here on. Calls are still traced. To keep GPU times, set NCCL_ALLGATHERV_ENABLE=0 on "
+                   "all ranks, as nccl-profiler run does.");
   }
   if (writer_.blocked_for() > nanoseconds(settings_.stall_ns > 0 ? settings_.stall_ns : 60 * kSecond))
     messages_.warn("disk", "Writing traces in " + shell_word(settings_.dir) +

@@ -111,13 +111,15 @@ int64_t GpuClock::estimate_error(int64_t stamp, int64_t offset) const {
 
   // With the host always far ahead it is not. Separate turns of polling that agree on the offset then show that the
   // polling thread keeps up, and only its least delay is unknown. A starved one would scatter as widely as it is late.
-  constexpr size_t kQuorum = 5;
+  constexpr size_t kQuorum = 6;
   constexpr int64_t kLeastDelay = 100 * kMicrosecond;
   std::vector<int64_t> distances(std::min(witness_count_, witnesses_.size()));
-  if (distances.size() <= kQuorum) return proven;
+  if (distances.size() < kQuorum) return proven;
   for (size_t i = 0; i < distances.size(); ++i) distances[i] = std::abs(ceiling_from(witnesses_[i], stamp) - offset);
   std::nth_element(distances.begin(), distances.begin() + kQuorum - 1, distances.end());
-  return std::min(proven, kLeastDelay + 8 * std::min(distances[kQuorum - 1], INT64_MAX / 16));
+  // The wider they scatter, the likelier it is that they are all late.
+  const int64_t scatter = std::min(distances[kQuorum - 1], kSecond);
+  return std::min(proven, kLeastDelay + scatter * (8 + scatter / (25 * kMicrosecond)));
 }
 
 }  // namespace nccl_profiler

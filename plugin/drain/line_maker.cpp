@@ -95,6 +95,7 @@ OpLine LineMaker::pending(const Operation& op, State state) {
   // A shifted channel may have been sighted long before the operation started.
   if (op.untimed == Untimed::kNo && op.trusted.has_start() && clock_.mapping().gpu_ns != kAbsent) {
     line.start_ns = std::max(clock_.to_host(op.trusted.start), op.not_before_ns);
+    line.call_ns = std::min(line.call_ns, line.start_ns);
   } else {
     line.seen_start_ns = op.seen_start_ns;
   }
@@ -106,6 +107,7 @@ OpLine LineMaker::finished(const Operation& op) {
   describe(line, op, op.state);
   if (op.untimed == Untimed::kNo) [[likely]] {
     line.start_ns = std::max(clock_.to_host(op.trusted.start), op.not_before_ns);
+    line.call_ns = std::min(line.call_ns, line.start_ns);  // before ABI v5 the call shows only after the launch
     line.dur_ns = op.trusted.end - op.trusted.start;
     line.partial = op.partial;
     line.repaired = op.repaired;

@@ -31,7 +31,7 @@ RankTrace::RankTrace(const Services& services, unsigned rank, HeaderLine header,
       left_out_(known_rank == kAbsent && !services.settings.ranks.ranges.empty()),
       stream_(services.settings, services.messages, services.writer, services.recorder.pool, header_, random_src()),
       stamps_(static_cast<int>(header_.abi), gpu_clock_, finished_),
-      calls_(static_cast<int>(header_.abi), stamps_, finished_),
+      calls_(finished_),
       lines_(services.recorder.names, gpu_clock_),
       now_(header_.time_ns) {}
 
@@ -123,9 +123,6 @@ void RankTrace::add_capture(Comm& comm, const CallRecord& record) {
   captures_.insert(place, capture);
   if (captures_.size() > kMostCaptures) captures_.pop_front();
   comm.has_captures = comm.may_miscount = true;
-  // Replays of such a Broadcast add items that only the GPU counts.
-  if (header_.abi == 6 && (record_extra(record.header.head) & CallRecord::kNeverLaunched) != 0)
-    stamps_.condemn(comm, widen(record.header.kernel, kernels_), Untimed::kAfterBroadcast);
   services_.messages.warn(
       "graph_capture",
       services_.recorder.kernel_events == KernelEvents::kOn
@@ -256,8 +253,7 @@ void RankTrace::add(const ReturnRecord& record) {
   const int64_t first_ns = services_.clock.from_ticks(record.first_ticks);
   for (const auto& comm : comms_)
     if (!comm->called.empty())
-      calls_.group_returned(*comm, record.header.thread, first_ns, widen(record.header.kernel, kernels_),
-                            record_extra(record.header.head), now_);
+      calls_.group_returned(*comm, record.header.thread, first_ns, record_extra(record.header.head), now_);
   write_some_finished();
 }
 

@@ -149,6 +149,7 @@ void RankTrace::write_heartbeat(bool end) {
 void RankTrace::review() {
   note_dropped_records();
   const bool unseen_self_send = counters_.unseen_self_send.exchange(false, std::memory_order_relaxed);
+  write_finished();
   has_timers_ = false;
   bool stuck = false;
   for (const auto& comm : comms_) {

@@ -102,8 +102,12 @@ void Transfers::add(uint32_t id, uint16_t step, uint8_t event, uint64_t bytes, i
     case abi::kProxyStepRecvFlushWait:
     case abi::kProxyStepRecvGpuWait:
       return enter(open, Wait::kGpu);
-    default:  // a running total, before ABI v4
-      line.bytes = std::max(line.bytes, size);
+    case abi::kProxyOpSendPosted:  // before ABI v4 there are running totals, which NCCL does not always reset
+    case abi::kProxyOpRecvPosted:
+      if (transfer.first_total == kAbsent) transfer.first_total = size;
+      return;
+    default:
+      line.bytes = std::max(line.bytes, size - std::max<int64_t>(transfer.first_total, 0));
   }
 }
 

@@ -49,6 +49,7 @@ class Transfers {
     unsigned rank = 0;
     uint64_t context = 0;
     int64_t progress_ns = 0;
+    int64_t first_total = kAbsent;
     bool reported = false;
     std::vector<Step> steps;  // the open ones
   };

@@ -42,7 +42,8 @@ struct Producer {
   Group group;
   uint32_t kernel = 0;
   uint8_t kernel_rank = UINT8_MAX;  // whose launch `kernel` is, once the current one has a number
-  uint8_t carrier_rank = 0;         // whom the thread last served
+  bool repeats_plan = false;
+  uint8_t carrier_rank = 0;  // whom the thread last served
   const uint16_t index;
   Ring progress, calls;
   std::array<uint64_t, 64> last_transfer_event{};

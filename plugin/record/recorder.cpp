@@ -73,12 +73,23 @@ void Recorder::end_group() {
   }
 }
 
+// If NCCL loses count of the GPU's items, its polling waits for stamps that never come, and ncclCommDestroy hangs or
+// crashes. On 2.29 and 2.30 that takes a captured Broadcast, or several roots in one group.
+bool Recorder::spoils_stamps(CommSlot& comm, const CallEvent& broadcast) {
+  if (every_broadcast_spoils_stamps.load(kRelaxed) || broadcast.captured) return true;
+  // The end of a nested group is reported as the end of all, so only a lone call or a launch proves that one is over.
+  const Producer* producer = producers.get();
+  const bool lone = producer != nullptr && producer->group.lone_call;
+  const int64_t earlier_root = comm.grouped_broadcast_root.exchange(lone ? -1 : broadcast.root, kRelaxed);
+  return !lone && earlier_root >= 0 && earlier_root != broadcast.root;
+}
+
 Handle Recorder::call(uint64_t context, const CallEvent& event) {
   CommSlot* comm = find_comm(context);
   if (comm == nullptr) return {};
   const NameId op = names.id(event.op);
   const bool unreported = op == Names::kBroadcast && broadcast_is_unreported.load(kRelaxed);
-  if (unreported && broadcast_spoils_stamps.load(kRelaxed)) stop_kernel_events(KernelEvents::kOffSinceBroadcast);
+  if (unreported && spoils_stamps(*comm, event)) stop_kernel_events(KernelEvents::kOffSinceBroadcast);
   // Not null even so: NCCL numbers captured collectives only for a plugin that takes them, and RAS compares ranks.
   const Handle ignored = Handle::make(salt_, Handle::kCall, Handle::payload(0, Handle::kIgnored, 0));
   Producer* producer = comm->recorded.load(kRelaxed) ? producers.get() : nullptr;
@@ -122,9 +133,7 @@ Handle Recorder::call(uint64_t context, const CallEvent& event) {
 Handle Recorder::capture(Producer& producer, CommSlot& comm, CallRecord& record) {
   const unsigned rank = comm.rank.load(kRelaxed);
   const int64_t number = ranks[rank].captures.fetch_add(1, kRelaxed);
-  const bool unreported = record.op == Names::kBroadcast && broadcast_is_unreported.load(kRelaxed);
-  record.header.head = record_head(RecordType::kCall, Handle::payload(rank, 0, number),
-                                   CallRecord::kCapture | (unreported ? CallRecord::kNeverLaunched : 0));
+  record.header.head = record_head(RecordType::kCall, Handle::payload(rank, 0, number), CallRecord::kCapture);
   if (!push(producer.calls, record, Priority::kCompletion)) ranks[rank].dropped_records.fetch_add(1, kRelaxed);
   // Without kernel events only the ranks that use the network see replays, so none may count them.
   const bool replays_seen = kernel_events.load(kRelaxed) == KernelEvents::kOn;
@@ -137,11 +146,12 @@ void Recorder::kernel_launched() {
   if (Producer* producer = producers.get()) producer->group.kernels += producer->group.open;
 }
 
-void Recorder::begin_hand_over() {
+void Recorder::begin_hand_over(bool repeated) {
   Producer* producer = producers.get();
   if (producer == nullptr) return;
   producer->group.hand_overs += producer->group.open;
   producer->kernel_rank = UINT8_MAX;
+  producer->repeats_plan = repeated;
 }
 
 void Recorder::identify(uint64_t context, uint64_t id, int comm_rank) {
@@ -177,8 +187,10 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
   CommSlot* comm = find_comm(context);
   if (comm == nullptr) return {};
   comm->used.store(true, kRelaxed);
-  Producer* producer = comm->recorded.load(kRelaxed) ? producers.get() : nullptr;
+  Producer* producer = producers.get();
   if (producer == nullptr) return {};
+  if (producer->group.open) comm->grouped_broadcast_root.store(-1, kRelaxed);
+  if (!comm->recorded.load(kRelaxed)) return {};
   const unsigned rank = comm->rank.load(kRelaxed);
   RankCounters& counters = ranks[rank];
   const bool called = owns(parent, Handle::kCall) && parent.rank() == rank;
@@ -193,7 +205,8 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
 
   uint8_t flags = event.flags;
   if (kernel_events.load(kRelaxed) != KernelEvents::kOn) flags |= LaunchRecord::kKernelEventsOff;
-  if (replay && comm->latest_call_eager.load(kRelaxed)) flags |= LaunchRecord::kAfterEagerCall;
+  if (producer->repeats_plan || (replay && comm->latest_call_eager.load(kRelaxed)))
+    flags |= LaunchRecord::kAfterEagerCall;
   const int64_t seq = (detail & Handle::kNumbered) != 0 ? kAbsent : number_launch(*comm, event, flags);
   if (producer->kernel_rank != rank || (flags & LaunchRecord::kCopyEngine) != 0) {
     // Release: the drain reads this counter to learn which launches, and calls before them, it can see.

@@ -38,6 +38,7 @@ struct CommSlot {
   std::atomic<bool> used = false;
   std::atomic<bool> latest_call_eager = false;
   std::atomic<uint64_t> captured_ops = 0;  // bit `op % 64`
+  std::atomic<int32_t> grouped_broadcast_root = -1;
   std::atomic<uint32_t> peers = 0;
   std::atomic<SerialCounter*> p2p_seq = nullptr;  // two for each peer
   std::array<SerialCounter, Names::kCount> seq{};
@@ -91,7 +92,7 @@ class Recorder {
   void end_group();
   Handle call(uint64_t context, const CallEvent& event);
   void kernel_launched();
-  void begin_hand_over();
+  void begin_hand_over(bool repeated);
   void identify(uint64_t context, uint64_t id, int comm_rank);
   Handle launch(uint64_t context, Handle parent, const LaunchEvent& event);
 
@@ -126,7 +127,7 @@ class Recorder {
   const uint64_t context_salt;
   std::atomic<KernelEvents> kernel_events = KernelEvents::kOn;
   std::atomic<bool> broadcast_is_unreported = false;  // NCCL gives Broadcast an API event and no more
-  std::atomic<bool> broadcast_spoils_stamps = false;
+  std::atomic<bool> every_broadcast_spoils_stamps = false;
   std::atomic<int*> mask = nullptr;  // NCCL's
   std::atomic<int64_t> dropped_transfer_records = 0;
   BlockPool pool;
@@ -139,6 +140,7 @@ class Recorder {
   static uint64_t run_of(Handle channel, uint64_t stamp) {
     return (channel.payload() & ~Handle::kDetailMask) | (stamp & ~Handle::kPayloadMask);
   }
+  bool spoils_stamps(CommSlot& comm, const CallEvent& broadcast);
   Handle capture(Producer& producer, CommSlot& comm, CallRecord& record);
   int64_t number_launch(CommSlot& comm, const LaunchEvent& event, uint8_t& flags);
 

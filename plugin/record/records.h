@@ -72,7 +72,7 @@ struct LaunchRecord {
     kKernelEventsOff = 1,
     kSymmetric = 2,
     kCopyEngine = 4,
-    kAfterEagerCall = 8,  // a replay, where the communicator's latest call was not captured
+    kAfterEagerCall = 8,  // a replay, where the communicator's latest call was not captured, or may not have been
     kRepeatsSeq = 16,
   };
 

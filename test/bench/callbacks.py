@@ -111,7 +111,10 @@ SECTIONS = {
         "One callback, with a reading of the clock",
         [Row("median, ns", EACH, "callback_p50_ns"), Row("99.9th percentile, ns", EACH, "callback_p999_ns")],
     ),
-    "idle": ("Idle for 5 s", [Row("percent of a core", Load("idle", operations=250_000, once=True), "background_percent", 3)]),
+    "idle": (
+        "Idle for 5 s",
+        [Row("percent of a core", Load("idle", operations=250_000, once=True), "background_percent", 3)],
+    ),
     "long": (
         "10 million operations at 400,000 a second",
         [
@@ -149,7 +152,9 @@ def print_section(title: str, rows: Sequence[Row], plugins: Sequence[Plugin], ru
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plugins", nargs="*", type=Path, metavar="PLUGIN", help="another plugin's library")
-    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="for those; {dir} is a folder for their files")
+    parser.add_argument(
+        "--env", action="append", default=[], metavar="NAME=VALUE", help="for those; {dir} is a folder for their files"
+    )
     parser.add_argument("--only", action="append", choices=SECTIONS, help="a section of the table (default: all)")
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the number of operations, for a quick look")

@@ -31,7 +31,20 @@ GPU_TIMER_OFFSET = 1_700_000_000_000_000_000
 
 _V1_CODES = {"Broadcast": 0, "Reduce": 1, "AllGather": 2, "ReduceScatter": 3, "AllReduce": 4, "Send": 6, "Recv": 7}
 _V1_CODES |= {"ncclInt8": 0, "Unknown": 1, "ncclFloat32": 7, "ncclBfloat16": 9, "RING": 1, "SIMPLE": 2}
-_COLL_FIELDS = ("comm", "seq", "op", "count", "root", "dtype", "channels", "algo", "proto", "variant", "symmetric", "tag")
+_COLL_FIELDS = (
+    "comm",
+    "seq",
+    "op",
+    "count",
+    "root",
+    "dtype",
+    "channels",
+    "algo",
+    "proto",
+    "variant",
+    "symmetric",
+    "tag",
+)
 _COLL_OFFSETS = {
     1: (32, 40, 48, 72, 80, 84, 104, 106, 107),
     2: (32, 40, 48, 72, 80, 88, 104, 112, 120),
@@ -82,14 +95,18 @@ class Plugin:
     def mask(self) -> int:
         return self._mask.value
 
-    def comm(self, comm_id: int = 0xC0FFEE, rank: int = 0, size: int = 2, nodes: int = 1, name: bytes | None = None) -> Comm:
+    def comm(
+        self, comm_id: int = 0xC0FFEE, rank: int = 0, size: int = 2, nodes: int = 1, name: bytes | None = None
+    ) -> Comm:
         context, mask, text, number = c_void_p(), byref(self._mask), c_char_p(name), c_uint64(comm_id)
         rest = [mask, text, number] if self.abi == 4 else [number, mask, text]
         assert self._init(byref(context), *([mask] if self.abi < 4 else [*rest, nodes, size, rank, None])) == 0
         assert context.value
         return Comm(self, context.value, comm_id, rank, size)
 
-    def start(self, context: int, kind: int, parent: int = 0, fields: Iterable[tuple[int, str, Any]] = (), rank: int = 0) -> int:
+    def start(
+        self, context: int, kind: int, parent: int = 0, fields: Iterable[tuple[int, str, Any]] = (), rank: int = 0
+    ) -> int:
         """`fields` are (offset, struct format, value); a string value goes as NCCL's pointer or, in v1, its code."""
         descriptor = ctypes.create_string_buffer(b"\xa5" * 8, 136)  # before v5, seven bytes of `type` are padding
         struct.pack_into("Q" if self.abi >= 5 else "B", descriptor, 0, kind)
@@ -164,7 +181,12 @@ class Comm:
         if self.plugin.abi >= 5:
             fields = [(24, "Q", op.op), (32, "Q", op.count), (40, "Q", op.dtype)]
             stream = 48 if op.is_p2p else 56
-            fields += [(48, "i", op.root), (stream, "Q", 0x5000), (stream + 8, "B", captured), (stream + 16, "Q", op.tag)]
+            fields += [
+                (48, "i", op.root),
+                (stream, "Q", 0x5000),
+                (stream + 8, "B", captured),
+                (stream + 16, "Q", op.tag),
+            ]
             op.call = self.plugin.start(self.context, P2P_API if op.is_p2p else COLL_API, fields=fields)
             self.plugin.stop(op.call)
         return op
@@ -232,7 +254,9 @@ class Comm:
 
     # The proxy thread
 
-    def start_transfer(self, parent: int, *, peer: int = 1, channel: int = 0, send: bool = True, context: int | None = None) -> int:
+    def start_transfer(
+        self, parent: int, *, peer: int = 1, channel: int = 0, send: bool = True, context: int | None = None
+    ) -> int:
         fields = [(24, "i", os.getpid()), (28, "B", channel), (32, "i", peer), (44, "i", send)]
         return self.plugin.start(self.context if context is None else context, PROXY_OP, parent, fields)
 

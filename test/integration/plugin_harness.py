@@ -51,14 +51,28 @@ class Traces:
 
 
 def run_scenario(
-    scenario: Callable[..., object], folder: Path, *, abi: int = 5, env: Mapping[str, object] | None = None, **args: object
+    scenario: Callable[..., object],
+    folder: Path,
+    *,
+    abi: int = 5,
+    env: Mapping[str, object] | None = None,
+    **args: object,
 ) -> Traces:
     """Runs `scenario(plugin, **args)` in a new process, which must exit 0. `value` is what it returned."""
     traces = Traces(folder, env)
-    plan = {"module": scenario.__module__, "function": scenario.__name__, "plugin": str(PLUGIN), "abi": abi, "args": args}
+    plan = {
+        "module": scenario.__module__,
+        "function": scenario.__name__,
+        "plugin": str(PLUGIN),
+        "abi": abi,
+        "args": args,
+    }
     variables = {**traces.env, "PYTHONPATH": str(Path(__file__).parent)}
     if sanitizer_runtimes():
-        variables |= {"LD_PRELOAD": ":".join([*sanitizer_runtimes(), "libstdc++.so.6"]), "ASAN_OPTIONS": "detect_leaks=0"}
+        variables |= {
+            "LD_PRELOAD": ":".join([*sanitizer_runtimes(), "libstdc++.so.6"]),
+            "ASAN_OPTIONS": "detect_leaks=0",
+        }
     command = [sys.executable, "-S", "-c", "import abi_driver; abi_driver.main()", json.dumps(plan)]
     with (folder / "stderr.txt").open("wb") as stderr:
         result = subprocess.run(

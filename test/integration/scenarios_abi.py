@@ -156,6 +156,20 @@ def broadcast(plugin):
     return [*masks, plugin.mask]
 
 
+def broadcasts_in_groups(plugin, groups, depth, captured=False):
+    comm = plugin.comm()
+    for roots in groups:
+        with comm.group(depth):
+            for root in roots:
+                comm.call(Op("Broadcast", root=root), captured=captured)
+    return plugin.mask
+
+
+def lines_while_running(plugin):
+    plugin.comm().all_reduces(2)
+    wait_until(lambda: len(plugin.lines("op")) == 2)
+
+
 def lost_start(plugin, channels, more):
     """NCCL misses a start, and sends the end to a handle that it had kept."""
     comm = plugin.comm()
@@ -179,7 +193,12 @@ def bad_stamps(plugin, kind):
     comm = plugin.comm()
     comm.all_reduces(2)
     op, now = comm.enqueue(Op()), gpu_now()
-    stamps = {"zero": (0, 0), "reversed": (now, now - 1), "future": (now + 10**12, now + 10**12 + 5), "huge": (now, 2**64 - 1)}
+    stamps = {
+        "zero": (0, 0),
+        "reversed": (now, now - 1),
+        "future": (now + 10**12, now + 10**12 + 5),
+        "huge": (now, 2**64 - 1),
+    }
     comm.report(op, *stamps[kind])
     comm.all_reduces(2)
 

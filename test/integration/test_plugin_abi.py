@@ -117,6 +117,29 @@ def test_a_default_broadcast_turns_kernel_events_off_for_good(tmp_path, recorded
     assert ["NCCL_ALLGATHERV_ENABLE=0" in warning for warning in traces.warnings] == [True] * recorded
 
 
+@pytest.mark.parametrize(
+    ("groups", "depth", "captured", "stays_on"),
+    [
+        ([[0], [1]], 1, False, True),
+        ([[1, 1]], 2, False, True),
+        ([[0, 1]], 2, False, False),
+        ([[0], [1]], 3, False, False),
+        ([[0]], 1, True, False),
+    ],
+)
+def test_on_abi_6_only_some_broadcasts_turn_kernel_events_off(tmp_path, groups, depth, captured, stays_on):
+    traces = run_scenario(
+        scenarios.broadcasts_in_groups, tmp_path, abi=6, groups=groups, depth=depth, captured=captured
+    )
+    assert bool(traces.value & abi.KERNEL_CH) == stays_on
+
+
+@pytest.mark.parametrize(("version", "level"), [(1, "kernel"), (3, "kernel"), (5, "calls")])
+def test_operations_without_times_reach_the_disk_while_the_job_runs(tmp_path, version, level):
+    traces = run_scenario(scenarios.lines_while_running, tmp_path, abi=version, env={"NCCL_PROFILER_LEVEL": level})
+    assert column(traces.ops, "untimed") == ["level_calls" if level == "calls" else "old_nccl"] * 2
+
+
 @pytest.mark.parametrize(("channels", "more"), [(4, 3), (1, 0)])
 def test_a_lost_start_costs_one_operation_its_times(tmp_path, channels, more):
     ops = run_scenario(scenarios.lost_start, tmp_path, channels=channels, more=more).ops
@@ -177,7 +200,9 @@ def test_two_ranks_in_one_process_get_two_files_even_with_no_driver(tmp_path):
 def test_transfers_carried_for_another_process_name_their_owner(tmp_path):
     owner = run_scenario(scenarios.owner_of_a_transfer, tmp_path / "owner", env=NETWORK)
     context, parent = owner.value
-    carrier = run_scenario(scenarios.carrier_of_transfers, tmp_path / "carrier", env=NETWORK, context=context, parent=parent)
+    carrier = run_scenario(
+        scenarios.carrier_of_transfers, tmp_path / "carrier", env=NETWORK, context=context, parent=parent
+    )
     owner_context = owner.lines("comm")[0]["context"]
     assert column(carrier.lines("net"), "context", "comm", "order", "peer", "bytes") == [
         (owner_context, None, 4, 6, 1024),

@@ -39,7 +39,9 @@ def assert_all_accounted_for(host, calls):
     orders, losses = [op["order"] for op in host.ops], [line for line in host.lines("lost") if "ops" in line]
     assert len(orders) == len(set(orders))
     assert len(orders) + sum(line["ops"] for line in losses) == calls
-    in_ranges = {order for line in losses if line["ops"] for order in range(line["first_order"], line["last_order"] + 1)}
+    in_ranges = {
+        order for line in losses if line["ops"] for order in range(line["first_order"], line["last_order"] + 1)
+    }
     assert in_ranges | set(orders) == set(range(calls))
 
 
@@ -293,7 +295,9 @@ def test_rotation_keeps_to_the_limit_and_each_part_stands_alone(start_host, comp
     assert {line["reason"] for line in host.lines("lost")} == {"rotated"}
     parts = [read_lines(path) for path in host.files]
     first = parts[0][0]["part"]
-    assert [(lines[0]["type"], lines[0]["part"]) for lines in parts] == [("header", first + i) for i in range(len(parts))]
+    assert [(lines[0]["type"], lines[0]["part"]) for lines in parts] == [
+        ("header", first + i) for i in range(len(parts))
+    ]
     for lines in parts[:-1]:
         before = lines[: [line["type"] for line in lines].index("op")]
         assert {line["comm"] for line in lines if "order" in line} <= {line.get("comm") for line in before}

@@ -26,7 +26,10 @@ def test_with_no_setting_traces_go_to_the_default_folder_and_one_line_says_so(tm
         ({**SLURM, "PMIX_RANK": 1}, ("slurm", 1, 2, 0, "77")),
         ({**SLURM, **TORCHRUN}, ("torchrun", 5, 16, 3, "77")),
         ({"OMPI_COMM_WORLD_RANK": 2, "OMPI_COMM_WORLD_SIZE": 4, "PMIX_NAMESPACE": "n"}, ("openmpi", 2, 4, None, "n")),
-        ({"RANK": "-1", "PMI_RANK": 3, "PMI_SIZE": "many", "NCCL_PROFILER_JOB": "mine"}, ("pmi", 3, None, None, "mine")),
+        (
+            {"RANK": "-1", "PMI_RANK": 3, "PMI_SIZE": "many", "NCCL_PROFILER_JOB": "mine"},
+            ("pmi", 3, None, None, "mine"),
+        ),
     ],
 )
 def test_the_header_has_the_innermost_launcher(tmp_path, env, expected):
