@@ -28,6 +28,20 @@ def after_grouped_broadcasts(job):
     then_all_reduces(job)
 
 
+def broadcast_on_shifted_channels(job, after):
+    job.world.all_reduce(MIB)
+    if after == "all-to-all":
+        job.world.all_to_all(16 * MIB)
+    else:
+        graph = job.capture(lambda: job.world.all_reduce(MIB))
+        job.world.all_reduce(MIB)
+        job.replay(graph)
+        job.sync()
+        job.drop_graph(graph)
+    job.world.broadcast(MIB, root=0)
+    then_all_reduces(job)
+
+
 def after_captured_broadcast(job):
     job.world.all_reduce(MIB)
     graph = job.capture(lambda: job.world.broadcast(MIB, root=0))

@@ -35,6 +35,13 @@ def test_broadcasts_from_several_roots_in_one_group(run_job, nodes):
 
 
 @pytest.mark.nccl(min="2.29")
+@pytest.mark.parametrize("after", ["all-to-all", "replay"])
+def test_a_broadcast_on_shifted_channels_does_not_block_destroy(run_job, after):
+    """The Broadcast leaves its slot of the stamp ring empty, and with a shift NCCL would wait on that slot for ever."""
+    truth.check(run_job(faults.broadcast_on_shifted_channels, args={"after": after}))
+
+
+@pytest.mark.nccl(min="2.29")
 def test_a_captured_broadcast_spoils_no_later_time(run_job):
     """NCCL reports nothing of its replays, so only the AllReduces can be compared."""
     job = run_job(faults.after_captured_broadcast)
