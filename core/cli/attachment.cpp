@@ -34,14 +34,13 @@ std::string plugin_folder() {
                   kPluginFile, programs.string()));
 }
 
-// Launchers start one `run` a rank.
+}  // namespace
+
 bool speaks_for_job() {
   for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"})
     if (const std::string rank = variable(name); !rank.empty()) return rank == "0";
   return true;
 }
-
-}  // namespace
 
 std::vector<Flag> Attachment::flags() {
   return {{"-d,--dir", &dir_, "Where the traces go (default: NCCL_PROFILER_DIR, else nccl-traces)", "DIR"},

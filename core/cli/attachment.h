@@ -9,6 +9,9 @@
 
 namespace nccl_profiler {
 
+// Launchers may start one `run` a rank. Only rank 0's then speaks, or reads the traces.
+bool speaks_for_job();
+
 class Attachment {
  public:
   std::vector<Flag> flags();

@@ -25,6 +25,8 @@ class Command {
   virtual ~Command() = default;
 
   virtual std::vector<Flag> flags() = 0;
+  // Where a command that starts another wants that one's command line.
+  virtual std::vector<std::string>* command_line() { return nullptr; }
   // Returns the exit code. An InputError is printed and gives kExitUsage.
   virtual int run() = 0;
 };

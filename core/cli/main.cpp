@@ -30,6 +30,23 @@ void add_flag(CLI::App& app, const Flag& flag) {
   if (!flag.choices.empty()) option->check(CLI::IsMember(flag.choices));
 }
 
+using Choices = std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>>;
+
+// Another program's command line is kept from CLI11, which would take a word such as [a,b] apart.
+void parse(CLI::App& app, const Choices& choices, std::vector<std::string> words) {
+  const auto starts_another = [&](const auto& choice) {
+    return !words.empty() && choice.first->get_name() == words[0] && choice.second->command_line() != nullptr;
+  };
+  const auto starter = std::find_if(choices.begin(), choices.end(), starts_another);
+  const auto dashes = starter == choices.end() ? words.end() : std::find(words.begin(), words.end(), "--");
+  app.parse(std::vector<std::string>(std::make_reverse_iterator(dashes), words.rend()));
+  if (starter == choices.end()) return;
+  std::vector<std::string>& line = *starter->second->command_line() = starter->first->remaining();
+  if (!line.empty() && line[0].starts_with('-')) throw CLI::ExtrasError({line[0]});
+  line.insert(line.end(), line.empty() && dashes != words.end() ? dashes + 1 : dashes, words.end());
+  if (line.empty()) throw CLI::RequiredError("The command to run, after --,");
+}
+
 int run_command_line(int argc, char** argv) {
   CLI::App app("Shows what NCCL is doing: how fast each operation is, who is late, and why a job hung.",
                "nccl-profiler");
@@ -38,18 +55,19 @@ int run_command_line(int argc, char** argv) {
 
   std::vector<CommandInfo>& infos = commands();
   std::sort(infos.begin(), infos.end(), [](const auto& a, const auto& b) { return a.position < b.position; });
-  std::vector<std::pair<CLI::App*, std::unique_ptr<Command>>> choices;
+  Choices choices;
   std::vector<std::string> first_examples;
   for (const CommandInfo& info : infos) {
     CLI::App* subcommand = app.add_subcommand(info.name, info.summary)->footer(examples_text(info.examples));
     choices.emplace_back(subcommand, info.make());
     for (const Flag& flag : choices.back().second->flags()) add_flag(*subcommand, flag);
+    subcommand->prefix_command(choices.back().second->command_line() != nullptr);
     if (!info.examples.empty()) first_examples.push_back(info.examples.front());
   }
   app.footer(examples_text(first_examples));
 
   try {
-    app.parse(argc, argv);
+    parse(app, choices, {argv + 1, argv + argc});
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     const std::string name = app.get_subcommands().empty() ? "" : app.get_subcommands()[0]->get_name() + " ";

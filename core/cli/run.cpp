@@ -1,35 +1,66 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 
+#include "core/analysis/doctor/doctor.h"
 #include "core/cli/attachment.h"
 #include "core/cli/child_process.h"
+#include "core/cli/console.h"
+#include "core/job/trace_folder.h"
+#include "core/text/words.h"
 
 namespace nccl_profiler {
 namespace {
+
+// On stderr, as stdout is the job's.
+void explain_failure(const std::string& path, int64_t began_ns, int64_t stall_ns) {
+  TraceFolder folder(path, {.stall_ns = stall_ns, .progress = progress_meter("Indexing traces")});
+  for (const Job& job : folder.jobs()) {
+    const auto is_new = [&](const Rank& rank) { return rank.header.time_ns >= began_ns; };
+    if (std::none_of(job.ranks.begin(), job.ranks.end(), is_new)) continue;
+    const Diagnosis diagnosis = diagnose(job, stall_ns, progress_meter("Looking for the cause"));
+    if (diagnosis.findings.empty()) continue;
+    inform(fmt::format("the command failed, and `nccl-profiler doctor {}` finds this:", shell_quoted(path)));
+    fputs(diagnosis_text(job, diagnosis).c_str(), stderr);
+  }
+}
 
 class RunCommand : public Command {
  public:
   std::vector<Flag> flags() override {
     std::vector<Flag> all = attachment_.flags();
-    all.push_back(
-        {.names = "COMMAND", .target = &command_, .help = "The job's command line, after --", .required = true});
+    all.push_back({"--stall", &stall_s_, "If the command fails, how long a wait counts as a hang", "SECONDS"});
     return all;
   }
+
+  std::vector<std::string>* command_line() override { return &command_; }
 
   int run() override {
     for (const auto& [name, value] : attachment_.variables()) setenv(name.c_str(), value.c_str(), 1);
     setenv("NCCL_PROFILER_DIR", attachment_.trace_folder().c_str(), 1);
-    return end_like(run_child(command_));
+    const int64_t began_ns = unix_now_ns();
+    const Ending ending = run_child(command_);
+    try {
+      const auto stall_ns = static_cast<int64_t>(std::clamp(stall_s_, 1e-3, 1e6) * 1e9);
+      if (ending.code != 0 && speaks_for_job()) explain_failure(attachment_.trace_folder(), began_ns, stall_ns);
+    } catch (const std::exception&) {
+      // The job may have failed before it wrote a trace, and its own ending must come through whatever happens here.
+    }
+    return end_like(ending);
   }
 
  private:
   Attachment attachment_;
+  double stall_s_ = kDefaultStallNs / 1e9;
   std::vector<std::string> command_;
 };
 
 const bool kRegistered =
     register_command<RunCommand>({.position = 10,
                                   .name = "run",
-                                  .summary = "Run a command with the plugin attached",
+                                  .summary = "Run the command after -- with the plugin attached",
                                   .examples = {"run -- torchrun --nproc-per-node 8 train.py",
                                                "run --dir /scratch/traces --level network -- ./job"}});
 

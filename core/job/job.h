@@ -62,7 +62,7 @@ struct Rank {
   int64_t calls = 0;               // made, whether in the trace or not
   // By `order`. A Replay adds those that only a full read shows, before it delivers anything after them.
   mutable std::vector<Gap> gaps;
-  int64_t lost_ops = 0;
+  mutable int64_t lost_ops = 0;  // in the gaps, but for "unwritten" ones
   int64_t lost_records = 0;
   std::vector<Op> unfinished;  // those with only `pending` lines; cursors deliver them too
   std::vector<Op> captures;

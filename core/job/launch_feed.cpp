@@ -46,10 +46,8 @@ int64_t first_open_kernel(const std::vector<Op>& in_call_order) {
 }  // namespace
 
 LaunchFeed::LaunchFeed(const Job& job) : job_(job), sources_(job.ranks.size()) {
-  for (const Rank& rank : job.ranks) {
+  for (const Rank& rank : job.ranks)
     if (rank.open) sources_[rank.rank].cursor = rank.open();
-    sources_[rank.rank].has_graphs = !rank.captures.empty();
-  }
   for (size_t i = 1; i < std::min(usable_cores(), job.ranks.size() + 1); ++i) {
     readers_.emplace_back([this] {
       std::unique_lock lock(mutex_);
@@ -128,6 +126,7 @@ void LaunchFeed::start() {
   const std::lock_guard lock(mutex_);
   for (size_t rank = 0; rank < sources_.size(); ++rank) {
     Source& source = sources_[rank];
+    source.has_graphs = !job_.ranks[rank].captures.empty();
     if (source.stage == Stage::kRead && source.ahead.empty()) source.stage = Stage::kIdle;
     request(static_cast<int>(rank));
   }
@@ -155,6 +154,7 @@ void LaunchFeed::take_batch(int rank) {
                                            [&](const Gap& gap) { return gap.last_order < hole.first_order; });
     if (next != gaps.end() && next->first_order <= hole.last_order) continue;
     gaps.insert(next, hole);
+    job_.ranks[rank].lost_ops += hole.last_order - hole.first_order + 1;
   }
   source.stage = Stage::kIdle;
   if (!source.batch.empty()) request(rank);

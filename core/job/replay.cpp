@@ -37,12 +37,12 @@ class Replay::Player {
         feed_(job),
         maker_(job, std::move(sinks)),
         progress_(std::move(progress)),
-        lanes_(job.comms.size()),
         ranks_(job.ranks.size()),
         most_open_(std::clamp<size_t>((512 << 10) / std::max<size_t>(job.ranks.size(), 1), 256, 64 << 10)) {}
 
   void play(bool to_the_end) {
     to_the_end_ = to_the_end;
+    lanes_.resize(job_.comms.size());  // a followed job may have gained some
     total_ops_ = 1;
     for (const Rank& rank : job_.ranks) {
       total_ops_ += static_cast<double>(rank.calls - rank.lost_ops);
@@ -237,7 +237,7 @@ class Replay::Player {
   LaunchFeed feed_;
   MatchMaker maker_;
   Progress progress_;
-  std::vector<std::unordered_map<uint64_t, Lane>> lanes_;  // by communicator
+  std::deque<std::unordered_map<uint64_t, Lane>> lanes_;  // by communicator
   std::vector<RankState> ranks_;
   std::deque<int> ready_;
   std::vector<int> woken_;

@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Checks all code with clang-format, clang-tidy, ruff, mypy and shellcheck. Needs a build made by scripts/test.sh.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+build=${NCCL_PROFILER_BUILD:-$PWD/build}
+tools=${NCCL_PROFILER_CACHE:-$HOME/.cache/nccl-profiler}/tools/bin
+files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
+
+scripts/setup.sh --lint
+files '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
+files '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+"$tools/ruff" check
+"$tools/ruff" format --check
+files '*.py' ':!:test/integration/*' ':!:test/cpu_gpu/*' |
+  MYPYPATH=test:test/integration xargs -0 "$tools/mypy" --strict --ignore-missing-imports test/cpu_gpu test/integration/harness.py
+files '*.cpp' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p "$build" --quiet 2> >(grep -v ' generated\.$' >&2)

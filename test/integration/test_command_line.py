@@ -1,0 +1,174 @@
+"""`run`, `env`, the filters of `ops`, help and exit codes."""
+
+import csv
+import io
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from harness import BUILD, CLI, TIMEOUT_S, cli_json, run_cli
+from made_traces import US, S, comm_id, save, world
+
+PRINT_VARIABLES = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
+
+
+def test_every_command_has_help_with_examples():
+    overview = run_cli("--help").stdout
+    for name in (
+        "run",
+        "env",
+        "ops",
+        "summary",
+        "doctor",
+        "stragglers",
+        "report",
+        "export",
+        "annotate",
+        "top",
+        "metrics",
+    ):
+        assert f"\n  {name} " in overview
+        assert f"Examples:\n  nccl-profiler {name}" in run_cli(name, "--help").stdout
+    assert run_cli("--version").stdout.startswith("nccl-profiler 0.")
+
+
+@pytest.mark.parametrize("arguments", [[], ["nonsense"], ["summary"], ["run"], ["run", "--"], ["run", "--dri", "x", "--", "true"], ["env", "--level", "all"]])
+def test_wrong_usage_exits_2_and_prints_only_to_stderr(arguments):
+    result = run_cli(*arguments, status=2)
+    assert (result.stdout, "--help" in result.stderr) == ("", True)
+
+
+def test_run_attaches_by_bare_name_and_keeps_the_library_path(tmp_path):
+    result = run_cli("run", "--", *PRINT_VARIABLES, env={"LD_LIBRARY_PATH": "/mine:/too"}, cwd=tmp_path)
+    variables = json.loads(result.stdout)
+    assert variables["NCCL_PROFILER_PLUGIN"] == "libnccl-profiler.so"
+    assert variables["LD_LIBRARY_PATH"] == f"{BUILD.resolve()}:/mine:/too"
+    assert variables["NCCL_PROFILER_DIR"] == str(tmp_path / "nccl-traces")
+    assert variables["NCCL_ALLGATHERV_ENABLE"] == "0"
+    assert "NCCL_ALLGATHERV_ENABLE=0" in result.stderr
+
+
+def test_run_leaves_the_users_choice_and_the_commands_flags_alone():
+    result = run_cli(
+        "run",
+        "--",
+        "sh",
+        "-c",
+        'echo "$NCCL_ALLGATHERV_ENABLE" "$@"',
+        "sh",
+        "--help",
+        "--",
+        "[a,b]",
+        "",
+        "-d",
+        env={"NCCL_ALLGATHERV_ENABLE": "1"},
+    )
+    assert (result.stdout, result.stderr) == ("1 --help -- [a,b]  -d\n", "")
+
+
+def test_run_needs_no_dashes():
+    assert run_cli("run", "--level", "calls", "echo", "[a,b]", "-d", "--", "x").stdout == "[a,b] -d -- x\n"
+
+
+def test_env_is_safe_to_evaluate_and_to_repeat(tmp_path):
+    hostile = "/a b/$(touch x)'`;\n"
+    script = 'eval "$("$0" env --dir "$1")"; eval "$("$0" env)"; shift; exec "$@"'
+    output = subprocess.run(
+        ["sh", "-c", script, CLI, hostile, *PRINT_VARIABLES],
+        env={"LD_LIBRARY_PATH": hostile},
+        cwd=tmp_path,
+        capture_output=True,
+        check=True,
+    ).stdout
+    variables = json.loads(output)
+    assert (variables["NCCL_PROFILER_DIR"], variables["LD_LIBRARY_PATH"]) == (hostile, f"{BUILD.resolve()}:{hostile}")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [(["sh", "-c", "exit 7"], 7), (["sh", "-c", "kill -TERM $$"], -15), (["no-such-program"], 127)],
+)
+def test_run_ends_as_its_command_did(tmp_path, command, status):
+    assert run_cli("run", "--", *command, status=None, cwd=tmp_path).returncode == status
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
+def test_run_passes_signals_on(tmp_path, number):
+    program = f"from signal import *; pthread_sigmask(SIG_BLOCK, s := [{number:d}]); print(flush=True); exit(sigwait(s))"
+    with subprocess.Popen(
+        [CLI, "run", "--", sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=tmp_path
+    ) as run:
+        run.stdout.readline()
+        run.send_signal(number)
+        assert run.wait(TIMEOUT_S) == number
+
+
+def test_killing_run_takes_the_command_along(tmp_path):
+    with subprocess.Popen(
+        [CLI, "run", "--", "sh", "-c", "echo; exec sleep 1000"], stdout=subprocess.PIPE, cwd=tmp_path
+    ) as run:
+        run.stdout.readline()
+        run.kill()
+        assert run.communicate(timeout=TIMEOUT_S)[0] == b""
+
+
+@pytest.mark.parametrize(
+    ("began", "status", "rank", "explained"),
+    [(10**9 * S, 3, "0", True), (10**9 * S, 0, "0", False), (10**9 * S, 3, "1", False), (-(10**8) * S, 3, "0", False)],
+    ids=["failed", "succeeded", "another rank's run", "an earlier job's traces"],
+)
+def test_run_explains_a_failure_from_its_own_traces(tmp_path, began, status, rank, explained):
+    traces = world(3, began=began)
+    for number, trace in enumerate(traces):
+        trace.op(1, "AllReduce", 5 if number == 2 else 4, began + S, US)
+    result = run_cli(
+        "run", "-d", save(tmp_path, traces), "--", "sh", "-c", f"exit {status}", status=status, env={"RANK": rank}
+    )
+    assert (result.stdout, "rank 2" in result.stderr.lower()) == ("", explained)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    traces = world(3)
+    for rank, trace in enumerate(traces):
+        trace.comm(2, rank, 3, name="data").op(1, "AllReduce", 4, 0, US).op(2, "AllGather", 5, S, US, tag=2**63 + 1)
+    return save(tmp_path, traces)
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        (["--rank", "0,2"], [(0, 0), (0, 1), (2, 0), (2, 1)]),
+        (["--comm", "data", "--rank", "1"], [(1, 1)]),
+        (["--comm", comm_id(1), "--rank", "1-9"], [(1, 0), (2, 0)]),
+        (["--op", "all_gather", "--op", "Send"], [(0, 1), (1, 1), (2, 1)]),
+    ],
+)
+def test_ops_filters(folder, filters, expected):
+    assert [(op["rank"], op["order"]) for op in cli_json("ops", folder, *filters)] == expected
+
+
+@pytest.mark.parametrize("filters", [["--rank", "3"], ["--rank", "2-1"], ["--rank", "a"], ["--comm", "tensor"]])
+def test_a_filter_that_cannot_match_is_named(folder, filters):
+    assert filters[0] in run_cli("ops", folder, *filters, status=2).stderr
+
+
+def test_csv_holds_what_json_does(folder):
+    table = list(csv.DictReader(io.StringIO(run_cli("ops", folder, "--csv").stdout)))
+    listed = cli_json("ops", folder)
+    assert len(table) == len(listed) == 6
+    assert listed[1]["tag"] == 2**63 + 1
+    for row, op in zip(table, listed):
+        del op["transfers"]
+        assert {key: text for key, text in row.items() if text not in ("", "false")} == {
+            key: str(value) for key, value in op.items()
+        }
+
+
+def test_output_that_cannot_be_written_is_an_error(folder):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([CLI, "summary", folder], stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, "cannot write the output" in result.stderr) == (2, True)

@@ -1,0 +1,1 @@
+add_unit_tests(core nccl_profiler_core)

@@ -1,0 +1,150 @@
+// The small parts under the job model, mostly against a plain way of doing the same.
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "core/analysis/duration_histogram.h"
+#include "core/job/comm_labels.h"
+#include "core/job/order_set.h"
+#include "core/text/words.h"
+#include "core/trace/encoder.h"
+#include "core/trace/json_text.h"
+#include "core/trace/read/line_decoder.h"
+#include "core/trace/read/own_line.h"
+#include "test/unit/catch.h"
+
+namespace nccl_profiler {
+namespace {
+
+// What the decoder makes of a line, encoded again; or "damaged".
+std::string decoded(std::string text) {
+  struct Echo : TraceVisitor {
+    std::string out;
+    void on_op(std::string_view src, const OpLine& line) override { Encoder(std::string(src)).append(out, line); }
+    void on_damage(int64_t, std::string_view) override { out = "damaged"; }
+  } echo;
+  const size_t size = text.size();
+  text.append(kLinePadding, '7');
+  thread_decoder().decode({.text = {text.data(), size}}, "file", echo);
+  return echo.out;
+}
+
+OpLine random_op(std::mt19937_64& random) {
+  const auto pick = [&](std::initializer_list<std::string_view> words) {
+    return words.begin()[random() % words.size()];
+  };
+  const auto maybe = [&](int bits) {
+    return random() % 4 == 0 ? kAbsent : static_cast<int64_t>(random() >> (64 - bits) >> random() % bits);
+  };
+  OpLine line{.type = random() % 2 == 0 ? OpLine::Type::kOp : OpLine::Type::kPending,
+              .state = random() % 2 == 0 ? State::kStarted : State::kUnknown,
+              .connecting = random() % 2 == 0,
+              .partial = random() % 2 == 0,
+              .repaired = random() % 2 == 0,
+              .key = {random(), static_cast<int64_t>(random() % 2)},
+              .order = static_cast<int64_t>(random() % 100'000),
+              .comm_rank = static_cast<int64_t>(random() % 9),
+              .op = pick({"AllReduce", "Send", "ReduceScatter"}),
+              .dtype = pick({"", "float32", "float8_e4m3", "kind"}),
+              .algo = pick({"", "RING"}),
+              .proto = pick({"", "LL128"}),
+              .variant = pick({"", "AllReduce_RSxLDMC_AGxSTMC"}),
+              .untimed = pick({"", "level_calls"})};
+  if (line.type == OpLine::Type::kOp && random() % 2 == 0) line.state = State::kDone;
+  for (int64_t* small : {&line.comm_size, &line.peer, &line.root, &line.channels, &line.stream, &line.graph})
+    *small = maybe(20);
+  for (int64_t* large : {&line.seq, &line.count, &line.bytes, &line.kernel, &line.call_ns, &line.start_ns,
+                         &line.seen_start_ns, &line.seen_end_ns, &line.raw_start, &line.raw_end})
+    *large = maybe(61);
+  line.dur_ns = maybe(50);
+  return line;
+}
+
+TEST_CASE("the short cut reads every line of the encoder, and agrees with simdjson on spoilt ones") {
+  std::mt19937_64 random(1);
+  for (int i = 0; i < 3000; ++i) {
+    std::string whole;
+    Encoder("0a1b2c3d4e").append(whole, random_op(random));
+    std::string text = whole.substr(0, whole.size() - 1);
+    const std::string padded = text + std::string(kLinePadding, '7');
+    OwnLineHead head;
+    OpLine line;
+    REQUIRE((read_own_head({padded.data(), text.size()}, head) && read_own_line(head, line)));
+    REQUIRE(decoded(text) == whole);
+    for (int spoilt = 0; spoilt < 3; ++spoilt) {
+      constexpr std::string_view kBytes = "0123456789\",:\\-.ekF }\x01\xff";
+      text[1 + random() % (text.size() - 1)] = kBytes[random() % kBytes.size()];
+      REQUIRE(decoded(text) == decoded("{ " + text.substr(1)));
+    }
+  }
+}
+
+TEST_CASE("an OrderSet holds what a set does") {
+  std::mt19937_64 random(2);
+  OrderSet ranges;
+  std::set<int64_t> plain;
+  for (int i = 0; i < 300; ++i) {
+    const auto first = static_cast<int64_t>(random() % 1000), last = first + static_cast<int64_t>(random() % 4);
+    first == last ? ranges.add(first) : ranges.add({first, last});
+    for (int64_t order = first; order <= last; ++order) plain.insert(order);
+    const auto probe = static_cast<int64_t>(random() % 1010);
+    REQUIRE(ranges.next(probe) == (plain.lower_bound(probe) == plain.end() ? INT64_MAX : *plain.lower_bound(probe)));
+  }
+  for (const OrderSet::Range hole : ranges.holes({0, 1009}))
+    for (int64_t order = hole.first; order <= hole.last; ++order) REQUIRE(plain.insert(order).second);
+  REQUIRE(plain.size() == 1010);
+}
+
+TEST_CASE("percentiles of many durations are within 0.025%") {
+  std::mt19937_64 random(3);
+  DurationHistogram histogram, other;
+  std::vector<int64_t> all;
+  for (int i = 0; i < 100'000; ++i) {
+    all.push_back(static_cast<int64_t>(random() >> 28 >> random() % 20));
+    (i % 3 == 0 ? other : histogram).add(all.back());
+  }
+  histogram.merge(other);
+  std::sort(all.begin(), all.end());
+  for (const int percent : {1, 50, 90, 99, 100})
+    REQUIRE(static_cast<double>(histogram.percentile(percent)) == Approx(all[percent * 1000 - 1]).epsilon(0.00025));
+}
+
+TEST_CASE("names that differ only in their middle or their length stay apart") {
+  for (const char* text : {"a", "aa", "aaa", "aba", "aaaaaaaa", "aaaaaaaaa", "aaaaaaaaXaaaaaaaa", "aaaaaaaaYaaaaaaaa"})
+    REQUIRE(Name(text).text() == text);
+  REQUIRE(Name("Scatter") == kScatter);
+}
+
+TEST_CASE("members are written short and in order") {
+  const auto text = [](std::initializer_list<int> ranks) {
+    Comm comm;
+    for (const int rank : ranks) comm.members.push_back({rank});
+    return members_text(comm);
+  };
+  REQUIRE(text({0, 1, 2, 3, 8, 9}) == "0-3,8-9");
+  REQUIRE(text({0, 8, 16, 24, 32}) == "0,8,..,32");
+  REQUIRE(text({3, 2}) == "3,2");
+  REQUIRE(text({kNoRank, 0, 1, kNoRank}) == "?,0-1,?");
+}
+
+TEST_CASE("users' text stays text") {
+  const std::string hostile = "\x1b[0m\xc2\x9b\xff\"<é\xed\xa0\x80";
+  REQUIRE(printable(hostile) == "\\x1b[0m\\xc2\\x9b\\xff\"<é\\xed\\xa0\\x80");
+  std::string json;
+  append_json_string(json, hostile);
+  REQUIRE(json == "\"\\u001b[0m\\u009b\\ufffd\\\"\\u003cé\\ufffd\\ufffd\\ufffd\"");
+  REQUIRE(shell_quoted("it's") == "'it'\\''s'");
+  REQUIRE(csv_field("=1,2") == "\"'=1,2\"");
+}
+
+TEST_CASE("figures keep four digits and choose their unit after rounding") {
+  REQUIRE(duration_text(12'340) == "12.3 us");
+  REQUIRE(duration_text(999'960) == "1.000 ms");
+  REQUIRE(duration_text(61.27e9) == "61.27 s");
+  REQUIRE(bytes_text(1536) == "1.50 KiB");
+  REQUIRE(count_text(-123'456) == "-123,456");
+  REQUIRE(rank_ranges({7, 1, 0, 2, 9}, 2) == "0-2,7,...");
+}
+
+}  // namespace
+}  // namespace nccl_profiler
