@@ -82,7 +82,7 @@ std::string size_text(const SummaryRow& row) {
 }
 
 std::string time_cell(double ns) { return ns < 0 ? "-" : duration_text(ns); }
-std::string rate_cell(double gbs) { return gbs < 0 ? "-" : fmt::format("{:.2f}", gbs); }
+std::string rate_cell(double gbs) { return gbs < 0 ? "-" : fmt::format("{:.{}f}", gbs, gbs < 0.1 ? 4 : 2); }
 
 std::string comms_table(const Job& job, const std::vector<CommFamily>& families) {
   Table table({"Communicator", "Id", ">Size", ">Nodes", "Ranks"});

@@ -22,12 +22,17 @@ Arrival split_waiting(const Job& job, std::span<Stay> stays, bool all_end_togeth
                                               [](const Stay& a, const Stay& b) { return a.end_ns() < b.end_ns(); });
   Arrival arrival{INT64_MAX, last_to_end.end_ns()};
   const auto stayed = [&](const Stay& stay) {
-    return all_end_together || arrival.end_ns - stay.end_ns() <= tolerance_ns(job, stay, last_to_end);
+    if (all_end_together) return true;
+    // However poor the clocks: one that only gives, is far quicker, and seems to end sooner by about that much, has
+    // left.
+    const int64_t sooner_ns = arrival.end_ns - stay.end_ns(), quicker_ns = last_to_end.dur_ns - stay.dur_ns;
+    if (stay.only_gives && quicker_ns > stay.dur_ns && sooner_ns > quicker_ns / 2) return false;
+    return sooner_ns <= tolerance_ns(job, stay, last_to_end);
   };
   for (const Stay& stay : stays) {
     // One that left early counts as the last to start only beyond doubt.
-    const bool sure =
-        stayed(stay) || arrival.end_ns - stay.start_ns + tolerance_ns(job, stay, last_to_end) < last_to_end.dur_ns;
+    const int64_t later_ns = stay.start_ns - last_to_end.start_ns;
+    const bool sure = stayed(stay) || later_ns > tolerance_ns(job, stay, last_to_end);
     const int64_t until_end_ns = stayed(stay) ? stay.dur_ns : arrival.end_ns - stay.start_ns;
     if (!sure || until_end_ns >= arrival.transfer_ns) continue;
     arrival.transfer_ns = until_end_ns;

@@ -13,7 +13,8 @@ struct Stay {
   int64_t start_ns = 0;
   int64_t dur_ns = 0;
   int64_t clock_error_ns = 0;
-  int64_t wait_ns = 0;  // the result; kAbsent if it left before the last one started
+  int64_t wait_ns = 0;      // the result; kAbsent if it left before the last one started
+  bool only_gives = false;  // it receives nothing, so it may hand its data over and leave
 
   int64_t end_ns() const { return start_ns + dur_ns; }
 };

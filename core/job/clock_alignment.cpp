@@ -1,7 +1,9 @@
 #include "core/job/clock_alignment.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <numeric>
 
 namespace nccl_profiler {
 namespace {
@@ -16,9 +18,10 @@ int64_t quantile(std::vector<Estimate>::const_iterator first, std::vector<Estima
                  double fraction, Value value) {
   std::vector<int64_t> values;
   std::transform(first, last, std::back_inserter(values), value);
-  const auto at = values.begin() + static_cast<ptrdiff_t>(fraction * static_cast<double>(values.size() - 1) + 0.5);
-  std::nth_element(values.begin(), at, values.end());
-  return *at;
+  std::sort(values.begin(), values.end());
+  // Between two values it takes the middle, so that the median time goes with the median of a falling offset too.
+  const double at = fraction * static_cast<double>(values.size() - 1);
+  return std::midpoint(values[static_cast<size_t>(at)], values[static_cast<size_t>(std::ceil(at))]);
 }
 
 // Medians of stretches of time follow a drift and ignore the odd wild reading.

@@ -13,7 +13,7 @@ constexpr size_t kChunkBytes = 256 << 10;
 constexpr int64_t kFarthestWait = 4096;  // how far behind its order a cursor will wait for a line
 constexpr int64_t kLongOpNs = 100'000'000;
 constexpr int64_t kSamplesPerOp = 32;
-constexpr size_t kMostSamples = 256, kMostLongOps = 16, kMostClockErrors = 64;
+constexpr size_t kMostSamples = 256, kMostLongOps = 16;
 
 enum class Kind : uint8_t { kTrace, kForeign, kTooShortToTell };
 
@@ -180,7 +180,8 @@ class FileScan::Indexer : public TraceVisitor {
     if (op.order < index.finished.highest() - kFarthestWait) index.displaced.emplace(op.order, loose);
     index.finished.add(op.order);
     index.pending.erase(op.order);
-    if (op.dur_ns >= kLongOpNs) keep_last(comm.long_ops, op, kMostLongOps);
+    if (op.dur_ns >= kLongOpNs) comm.long_ops.push_back(op);
+    if (comm.long_ops.size() > kMostLongOps) comm.long_ops.erase(comm.long_ops.begin());
     sample(comm, op);
   }
 
@@ -193,12 +194,6 @@ class FileScan::Indexer : public TraceVisitor {
     const bool useful = ends_together(op.op) || (is_p2p(op.op) && comm.samples.size() < kMostSamples);
     if (useful && op.timed() && op.seq >= 0 && op.seq % comm.sample_stride == 0)
       comm.samples.push_back({op.seq, op.end_ns(), op.dur_ns, op.clock_error_ns, op.peer, op.op});
-  }
-
-  template <typename T>
-  static void keep_last(std::vector<T>& items, const T& item, size_t most) {
-    if (items.size() == most) items.erase(items.begin());
-    items.push_back(item);
   }
 
   void on_net(std::string_view src, const NetLine& line) override {
@@ -218,8 +213,8 @@ class FileScan::Indexer : public TraceVisitor {
   }
 
   void on_clock(std::string_view src, const ClockLine& line) override {
-    WriterIndex& index = writer_of(src).index;
-    if (line.error_ns >= 0) keep_last(index.clock_errors, current_->clock_error_ns = line.error_ns, kMostClockErrors);
+    OpenWriter& writer = writer_of(src);
+    if (line.error_ns >= 0) writer.clock_error_ns = line.error_ns;
   }
 
   void on_heartbeat(std::string_view src, const HeartbeatLine& line) override {

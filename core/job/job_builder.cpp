@@ -109,10 +109,14 @@ void describe_rank(Rank& rank, const Placement& placement) {
   for (const auto& [order, loose] : writer.pending) add(loose, rank.unfinished);
   for (const LooseOp& loose : writer.captures) add(loose, rank.captures);
   rank.notes = writer.notes;
-  if (std::vector<int64_t> errors = writer.clock_errors; !errors.empty()) {
-    std::sort(errors.begin(), errors.end());
-    rank.gpu_clock_error_ns = errors[errors.size() / 2];
+  std::vector<int64_t> errors;
+  for (const CommIndex& comm : writer.comms) {
+    for (const SampledOp& op : comm.samples) errors.push_back(op.clock_error_ns);
+    if (comm.last_op.timed()) errors.push_back(comm.last_op.clock_error_ns);
   }
+  std::erase(errors, 0);  // no `clock` line
+  std::sort(errors.begin(), errors.end());
+  if (!errors.empty()) rank.gpu_clock_error_ns = errors[errors.size() / 2];
 }
 
 void add_warnings(Job& job, const WriterGroup& group) {

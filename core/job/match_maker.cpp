@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace nccl_profiler {
+namespace {
+
+bool only_gives(Name op, bool is_root) {
+  return op == kSend || (is_root ? op == kBroadcast || op == kScatter : op == kReduce || op == kGather);
+}
+
+}  // namespace
 
 void MatchMaker::tell(Match& match) {
   match.ops = ops_;
@@ -25,6 +32,7 @@ void MatchMaker::match(std::span<const Attendee> attendees, size_t traced) {
     Op& op = attendee.op();
     op.match = match.id;
     ops_.push_back(&op);
+    attendee.detail().stay.only_gives = only_gives(op.op, op.comm_rank == op.root);
     if (op.timed()) stays_.push_back(attendee.detail().stay);
     sizes_agree &= op.bytes == ops_[0]->bytes;
     match.shared |= attendee.detail().shared;
@@ -126,6 +134,7 @@ void MatchMaker::deliver_composite(const OpenLaunch& launch) {
   match.complete = ops_.size() == comm.members.size();
   if (shape == kAlltoAll) match.bytes = static_cast<int64_t>(sent_bytes / static_cast<double>(ops_.size()));
   if (timed) {
+    for (Stay& stay : stays_) stay.only_gives = only_gives(shape, stay.rank == own.rank);
     const Arrival arrival = split_waiting(job_, stays_, ends_together(shape));
     match.transfer_ns = match.counted_ns = arrival.transfer_ns;
     match.wait_ns = mean_wait_ns();

@@ -109,7 +109,6 @@ void WriterIndex::merge(const WriterIndex& other) {
   append(captures, other.captures);
   append(lost, other.lost);
   append(notes, other.notes);
-  append(clock_errors, other.clock_errors);
   for (const auto& [key, transfer] : other.open_transfers) {
     Transfer& known = open_transfers.try_emplace(key, transfer).first->second;
     if (transfer.time_ns > known.time_ns) known = transfer;

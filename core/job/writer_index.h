@@ -71,7 +71,6 @@ struct WriterIndex {
   std::vector<LooseOp> captures;
   std::vector<LostLine> lost;
   std::vector<NoteLine> notes;
-  std::vector<int64_t> clock_errors;  // the last few
   std::map<LinkKey, Transfer> links;
   std::map<std::pair<LinkKey, int64_t>, Transfer> open_transfers;  // by link and `order`; done if `waiting` is empty
   int64_t unresolved_transfers = 0;

@@ -34,7 +34,18 @@ def test_every_command_has_help_with_examples():
     assert run_cli("--version").stdout.startswith("nccl-profiler 0.")
 
 
-@pytest.mark.parametrize("arguments", [[], ["nonsense"], ["summary"], ["run"], ["run", "--"], ["run", "--dri", "x", "--", "true"], ["env", "--level", "all"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["nonsense"],
+        ["summary"],
+        ["run"],
+        ["run", "--"],
+        ["run", "--dri", "x", "--", "true"],
+        ["env", "--level", "all"],
+    ],
+)
 def test_wrong_usage_exits_2_and_prints_only_to_stderr(arguments):
     result = run_cli(*arguments, status=2)
     assert (result.stdout, "--help" in result.stderr) == ("", True)
@@ -97,7 +108,9 @@ def test_run_ends_as_its_command_did(tmp_path, command, status):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP])
 def test_run_passes_signals_on(tmp_path, number):
-    program = f"from signal import *; pthread_sigmask(SIG_BLOCK, s := [{number:d}]); print(flush=True); exit(sigwait(s))"
+    program = (
+        f"from signal import *; pthread_sigmask(SIG_BLOCK, s := [{number:d}]); print(flush=True); exit(sigwait(s))"
+    )
     with subprocess.Popen(
         [CLI, "run", "--", sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=tmp_path
     ) as run:

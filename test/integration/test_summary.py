@@ -32,6 +32,7 @@ def test_bandwidth_equals_what_nccl_tests_printed(tmp_path, optional_data):
     assert len(published) > 40
     for number, row in enumerate(published):
         size, count, time = int(row["nranks"]), int(row["count"]), round(float(row["time_us"]) * US)
+        count = count * {"float": 4, "uint8": 1}[row["type"]] // 4  # as float32
         traces, op = world(size), row["op"].title().replace("_", "")
         if op == "Alltoall":
             exchange(traces, [(a, b) for a in range(size) for b in range(size)], count, lambda _: 0, time, 0)
@@ -89,6 +90,13 @@ def test_a_clock_error_does_not_leak_into_a_duration(tmp_path):
     for rank, trace in enumerate(traces):
         trace.add("clock", error_ns=200 * US).op(1, "Broadcast", MIB, rank * 150 * US, 40 * US, root=0)
     assert rows(tmp_path, traces)["Broadcast"]["p50_ns"] == 40 * US
+
+
+def test_poor_clocks_do_not_make_an_early_root_the_measure_of_a_broadcast(tmp_path):
+    root, receiver = (trace.add("clock", error_ns=40 * MS) for trace in world(2))
+    root.op(1, "Broadcast", MIB, 200 * US, 10 * US, root=0)
+    receiver.op(1, "Broadcast", MIB, 0, 10 * MS, root=0)
+    assert rows(tmp_path, [root, receiver])["Broadcast"]["p50_ns"] == 10 * MS
 
 
 def test_algorithms_get_rows_of_their_own_and_a_nominal_figure_is_marked(tmp_path):
