@@ -1,5 +1,6 @@
 #include "core/analysis/summary.h"
 
+#include "core/analysis/overlap.h"
 #include "core/analysis/summary_output.h"
 #include "core/cli/console.h"
 #include "core/cli/input.h"
@@ -20,14 +21,17 @@ class SummaryCommand : public Command {
     Summariser summariser(job);
     replay(job, {&summariser}, progress_meter("Reading operations"));
     const Summary summary = summariser.finish();
+    const std::vector<RankOverlap> overlap = measure_overlap(job);
     std::string out;
     if (json_) {
       JsonWriter json(out);
       write_summary(json.object(), job, summary);
+      write_overlap_json(json.key("overlap"), overlap);
       json.end();
       out += '\n';
     } else {
       out = summary_text(job, summary, all_ ? SIZE_MAX : kMostRows);
+      if (!overlap.empty()) out += "\n" + overlap_text(overlap);
     }
     print(out);
     return kExitFine;
