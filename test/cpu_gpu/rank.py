@@ -21,6 +21,7 @@ DTYPES_FROM_2_24 = ("float8_e4m3", "float8_e5m2")
 
 _UNDEFINED = -(2**31)
 _IN_PROGRESS = 7
+_MAGIC = 0xCAFEBEEF
 _SUM = 0
 _BUFFER_BYTES = 16 << 30  # never touched, so free
 
@@ -46,6 +47,23 @@ class _Config(ctypes.Structure):
     )
 
 
+class _CollConfig(ctypes.Structure):
+    """ncclCollConfig_t as of 2.32."""
+
+    _fields_ = (
+        ("size", c_size_t),
+        ("magic", c_uint),
+        ("version", c_uint),
+        ("extension", c_void_p),
+        ("thread_blocks", c_int * 4),
+        ("algorithms", c_char_p),
+        ("force_algorithms", c_int),
+        ("policy", c_int),
+        ("tag", c_uint64),
+        ("event", c_void_p),
+    )
+
+
 class Comm:
     """A communicator, and the stream that its calls go to."""
 
@@ -60,6 +78,14 @@ class Comm:
 
     def all_reduce(self, count: int, dtype: str = "float32") -> None:
         self._enqueue("ncclAllReduce", self.job.buffers, count, dtype, _SUM)
+
+    def tagged_all_reduce(self, count: int, tag: int) -> None:
+        """An AllReduce of float32 with a userProfilerTag, from 2.32."""
+        config = _CollConfig(
+            ctypes.sizeof(_CollConfig), _MAGIC, 23203, None, (_UNDEFINED,) * 4, None, 1, _UNDEFINED, tag
+        )
+        arguments = (*self.job.buffers, c_size_t(count), DTYPES.index("float32"), _SUM, self.handle, self.stream)
+        self.job.call("ncclAllReduceConfig", *arguments, byref(config))
 
     def all_gather(self, count: int, dtype: str = "float32") -> None:
         self._enqueue("ncclAllGather", self.job.buffers, count, dtype)
@@ -277,7 +303,7 @@ class Job:
         return value.value
 
     def config(self, name: str | None, *, share: bool = False) -> object:
-        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 22703, self.blocking, (_UNDEFINED,) * 3)
+        config = _Config(ctypes.sizeof(_Config), _MAGIC, 22703, self.blocking, (_UNDEFINED,) * 3)
         config.split_share, config.traffic_class, config.later = share, _UNDEFINED, (_UNDEFINED,) * 4
         if name is not None:
             self._names.append(name.encode())

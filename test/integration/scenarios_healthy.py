@@ -94,6 +94,32 @@ def one_thread_for_all_gpus(job, gpus):
     finish(job)
 
 
+def communicators_come_and_go(job):
+    """A child outlives the parent whose proxy thread it shares; then NCCL unloads the plugin and loads it again."""
+    parent = job.world.split(0, share=True)
+    child = parent.split(0, share=True)
+    for comm in (job.world, parent, child):
+        comm.all_reduce(MIB)
+        job.sync()
+        comm.destroy()
+    job.new_world().all_reduce(2 * MIB)
+    job.destroy_all()
+
+
+def calls_that_run_nothing(job):
+    job.world.all_reduce(1)
+    job.world.all_reduce(0)
+    job.world.split(job.rank).all_reduce(MIB)
+    job.world.all_reduce(2)
+    job.destroy_all()
+
+
+def tagged(job, tags):
+    for tag in tags:
+        job.world.tagged_all_reduce(MIB, tag)
+    job.destroy_all()
+
+
 def two_streams(job):
     other = job.new_world("other").on(job.new_stream())
     for comm in (job.world, other):

@@ -101,6 +101,23 @@ def test_operations_keep_their_streams(run_job):
     assert [op["stream"] for op in ops] == [0, 1, 0, 1] * 2
 
 
+def test_communicators_that_come_and_go_share_one_file(run_job):
+    job = run_job(healthy.communicators_come_and_go, nodes=2, env={"NCCL_PROFILER_LEVEL": "network"})
+    assert [op["order"] for op in truth.check(job)] == [0, 1, 2, 3] * 2
+    assert len(trace_files(job.traces)) == 2
+    assert len(job.json("summary")["comms"]) == 4
+
+
+def test_calls_that_run_nothing_shift_no_number(run_job):
+    assert [op["count"] for op in truth.check(run_job(healthy.calls_that_run_nothing))] == [1, 2] * 2
+
+
+@pytest.mark.nccl(min="2.32")
+def test_the_callers_tag_is_kept(run_job):
+    ops = truth.check(run_job(healthy.tagged, args={"tags": [7, 0, 2**63 - 1]}))
+    assert [op.get("tag") for op in ops] == [7, None, 2**63 - 1] * 2
+
+
 def test_a_killed_job_leaves_its_stuck_operation_on_disk(run_job, nccl):
     job = run_job(faults.count_mismatch, until=hung_for(0.2))
     assert job.exit_codes == [-9, -9]
