@@ -11,7 +11,7 @@
 namespace nccl_profiler {
 namespace {
 
-constexpr size_t kMostRanges = 8;
+constexpr size_t kMostRankRanges = 8;
 
 constexpr std::pair<std::string_view, std::string_view> kExplanations[] = {
     {untimed::kLevelCalls, "level `calls` records no GPU times. Set NCCL_PROFILER_LEVEL=kernel to get them"},
@@ -44,7 +44,7 @@ std::vector<int> ranks_where(const Job& job, Predicate holds) {
 }
 
 std::string ranks_text(const std::vector<int>& ranks) {
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", rank_ranges(ranks, kMostRanges));
+  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", rank_ranges(ranks, kMostRankRanges));
 }
 
 void note_losses(const Job& job, const Summary& summary, std::vector<std::string>& notes) {

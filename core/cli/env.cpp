@@ -34,7 +34,7 @@ class EnvCommand : public Command {
   bool json_ = false;
 };
 
-const bool kRegistered = register_command<EnvCommand>(
+const bool kEnvRegistered = register_command<EnvCommand>(
     {.position = 20,
      .name = "env",
      .summary = "Print the variables that attach the plugin; use as eval \"$(nccl-profiler env)\"",

@@ -100,7 +100,7 @@ class OpsCommand : public Command {
   bool csv_ = false;
 };
 
-const bool kRegistered = register_command<OpsCommand>(
+const bool kOpsRegistered = register_command<OpsCommand>(
     {.position = 40,
      .name = "ops",
      .summary = "Every operation, rank by rank, in the order of the calls",

@@ -57,7 +57,7 @@ class RunCommand : public Command {
   std::vector<std::string> command_;
 };
 
-const bool kRegistered =
+const bool kRunRegistered =
     register_command<RunCommand>({.position = 10,
                                   .name = "run",
                                   .summary = "Run the command after -- with the plugin attached",

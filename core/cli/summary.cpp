@@ -43,7 +43,7 @@ class SummaryCommand : public Command {
   bool all_ = false;
 };
 
-const bool kRegistered = register_command<SummaryCommand>(
+const bool kSummaryRegistered = register_command<SummaryCommand>(
     {.position = 30,
      .name = "summary",
      .summary = "How fast each operation is, per communicator and size",
