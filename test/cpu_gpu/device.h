@@ -18,6 +18,14 @@ struct Link {
 };
 inline Link links[kDevices];
 
+// CUDA's way to return a value.
+inline constexpr int kSuccess = 0;
+template <typename T, typename Value>
+int give(T* out, Value value) {
+  if (out) *out = value;
+  return kSuccess;
+}
+
 int device_attribute(int which, int device);
 int device_of_bus_id(const char* bus_id);
 void write_bus_id(char* out, int size, int device);

@@ -11,17 +11,10 @@
 namespace cpu_gpu {
 namespace {
 
-constexpr int kSuccess = 0;
 constexpr int kNvmlNotSupported = 3;
 constexpr int kFirstBus = 0xa0;  // launcher.py's topology agrees
 
-template <typename T, typename Value>
-int give(T* out, Value value) {
-  *out = value;
-  return kSuccess;
-}
-
-int launch(Stream* stream, void** extra) {
+int enqueue_kernel(Stream* stream, void** extra) {
   resolve(stream).submit([launch = read_launch(extra, current_device)] { run_kernel(launch); });
   return kSuccess;
 }
@@ -95,10 +88,12 @@ struct LaunchConfig {
   unsigned shared_bytes;
   Stream* stream;
 };
-int cuLaunchKernelEx(const LaunchConfig* config, void*, void**, void** extra) { return launch(config->stream, extra); }
+int cuLaunchKernelEx(const LaunchConfig* config, void*, void**, void** extra) {
+  return enqueue_kernel(config->stream, extra);
+}
 int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream* stream, void**,
                    void** extra) {
-  return launch(stream, extra);
+  return enqueue_kernel(stream, extra);
 }
 
 int nvmlDeviceGetCount_v2(unsigned* out) { return give(out, kDevices); }

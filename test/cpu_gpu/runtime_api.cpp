@@ -17,7 +17,6 @@
 namespace cpu_gpu {
 namespace {
 
-constexpr int kSuccess = 0;
 constexpr int kOutOfMemory = 2;
 constexpr int kNotReady = 600;
 constexpr int kCudaVersion = 13000;
@@ -34,12 +33,6 @@ struct Resources {
 Resources& resources() {
   static Resources& instance = *new Resources;
   return instance;
-}
-
-template <typename T, typename Value>
-int give(T* out, Value value) {
-  if (out) *out = value;
-  return kSuccess;
 }
 
 // Untouched pages cost nothing, so gigabyte buffers are free.

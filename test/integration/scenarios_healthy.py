@@ -9,8 +9,8 @@ from cpu_gpu.rank import DTYPES, DTYPES_FROM_2_24
 MIB = 1 << 20
 
 
-def finish(job):
-    """Waits until all that ran is in the trace, since NCCL may drop the last stamps at destroy, and then destroys."""
+def wait_for_trace(job):
+    """Waits until all that has run is in the trace, and so until NCCL has read all its stamps."""
 
     def lines(pattern, mark):
         total = 0
@@ -23,6 +23,10 @@ def finish(job):
     job.barrier()
     ran = lines(f"{os.environ['CPUGPU_DIR']}/truth-*", "\n")
     job.wait_until(lambda: lines("nccl-traces/*.jsonl", '"type":"op"') >= ran)
+
+
+def finish(job):
+    wait_for_trace(job)  # NCCL may drop the last stamps at destroy
     job.destroy_all()
 
 
@@ -100,7 +104,8 @@ def communicators_come_and_go(job):
     child = parent.split(0, share=True)
     for comm in (job.world, parent, child):
         comm.all_reduce(MIB)
-        job.sync()
+        wait_for_trace(job)  # before 2.31 a shared proxy thread would go on polling the freed stamps
+        job.barrier()
         comm.destroy()
     job.new_world().all_reduce(2 * MIB)
     job.destroy_all()

@@ -137,7 +137,8 @@ def count_mismatch(job, after=None, abort_after=None):
     elif after == "replay":
         graph = job.capture(lambda: job.world.all_reduce(MIB))
         job.world.all_reduce(MIB)
-        job.replay(graph)
+        for _ in range(1 if job.version >= 22700 else 2):  # 2.26 reports a first replay like any other launch
+            job.replay(graph)
     job.sync()
     job.world.all_reduce(3 * MIB + job.rank)
     if abort_after:

@@ -10,10 +10,12 @@ import truth
 NETWORK = {"NCCL_PROFILER_LEVEL": "network"}
 
 
-def test_every_transfer_has_one_line_with_its_bytes(run_job):
+def test_every_transfer_has_one_line_with_its_bytes(run_job, nccl):
     wire_s = [0.001, 0.001, 0.001, 0.001]
     job = run_job(healthy.traffic_across_nodes, ranks=4, nodes=2, args={"wire_seconds": wire_s}, env=NETWORK)
-    keys = ("peer", "channel", "dir", "bytes", "steps")
+    keys = ("peer", "channel", "dir", "bytes")
+    if nccl.at_least("2.24"):  # 2.23 counts slots of its buffer, not slices
+        keys += ("steps",)
     really = [
         (op["rank"], op["order"], *(transfer[key] for key in keys))
         for op in truth.check(job)
@@ -22,12 +24,13 @@ def test_every_transfer_has_one_line_with_its_bytes(run_job):
     lines = [line for line in job.lines("net") if "waiting" not in line]
     assert sorted((line["true_rank"], line["order"], *(line[key] for key in keys)) for line in lines) == sorted(really)
     for line in lines:
-        assert not line.get("open_steps")
+        if line["dir"] == "send" or nccl.at_least("2.27"):  # older releases lose some stops of receive steps
+            assert not line.get("open_steps")
         if line["dir"] == "send":
-            assert line["wire_ns"] >= 0.95 * line["steps"] * 1e6
+            assert line["wire_ns"] >= 0.95 * line["bytes"] / 4096 * 1e6
 
     expected = collections.Counter()
-    for rank, _, peer, _, direction, size, _ in really:
+    for rank, _, peer, _, direction, size, *_ in really:
         expected[rank, peer, direction] += size
     summed = collections.Counter()
     for link in job.json("summary")["links"]:
