@@ -6,9 +6,10 @@
 namespace nccl_profiler {
 namespace {
 
-constexpr size_t kMostEdges = 16;
+constexpr size_t kMostEdges = 16, kMostMarks = 16;
 constexpr size_t kLargestPairBatch = 8;  // a larger one is an all-to-all or the like
-constexpr size_t kRecordsOfFilling = 5;
+constexpr size_t kFewestRecords = 5, kMostHeld = 64;
+constexpr int64_t kSwingsInARecord = 5;
 
 uint64_t role_bit(const Job& job, const Op& op) {
   const int size = op.comm < 0 ? 0 : job.comms[op.comm].size();
@@ -136,7 +137,7 @@ void DelayTracker::arrive(size_t index, const Arrival* arrival) {
 
 void DelayTracker::close(const Gathering& gathering) {
   CommState& comm = comms_[gathering.comm];
-  comm.marks.resize(job_.comms[gathering.comm].members.size());
+  if (comm.marks.empty()) comm.marks.resize(job_.comms[gathering.comm].members.size());
   laps_.clear();
   for (const Arrival& arrival : gathering.arrivals) {
     const Mark& mark = comm.marks[arrival.comm_rank];
@@ -145,9 +146,8 @@ void DelayTracker::close(const Gathering& gathering) {
     const RankState& state = ranks_[arrival.rank];
     const Reading &now = arrival.reading, &then = mark.reading;
     const int64_t own_ns = now.own_ns - then.own_ns;
-    laps_.push_back({&arrival, own_ns, own_ns + now.unseen_ns - then.unseen_ns + now.setup_ns - then.setup_ns,
-                     now.host_ns - then.host_ns, arrival.wait_ns, state.blamed_ns[0] - mark.blamed_ns,
-                     state.waited_for_ns - mark.waited_for_ns});
+    laps_.push_back({&arrival, &mark, own_ns, own_ns + now.unseen_ns - then.unseen_ns + now.setup_ns - then.setup_ns,
+                     now.host_ns - then.host_ns, arrival.wait_ns, state.waited_for_ns - mark.waited_for_ns});
   }
   if (laps_.size() >= 2) compare_laps(gathering.comm);
 
@@ -155,8 +155,11 @@ void DelayTracker::close(const Gathering& gathering) {
   if (!gathering.levels && !gathering.first_use) return;
   comm.last_match = gathering.match;
   for (const Arrival& arrival : gathering.arrivals) {
-    const RankState& state = ranks_[arrival.rank];
-    comm.marks[arrival.comm_rank] = {gathering.match, arrival.reading, state.blamed_ns[0], state.waited_for_ns};
+    RankState& state = ranks_[arrival.rank];
+    Mark& mark = comm.marks[arrival.comm_rank];
+    if (mark.match == kAbsent) state.marks.push_back(&mark);
+    if (state.marks.size() > kMostMarks) state.marks.erase(state.marks.begin());
+    mark = {gathering.match, arrival.reading, state.blamed_ns[0], state.waited_for_ns};
   }
 }
 
@@ -196,14 +199,32 @@ void DelayTracker::compare_laps(int comm) {
     const int64_t held_up_ns = std::max(2 * excess_ns < late_ns ? 0 : late_ns, lap.waited_for_ns);
     delay.ns = std::min(held_up_ns, excess_ns);
     if (delay.ns < kSmallestNs) continue;
-    delay.new_ns = std::clamp<int64_t>(excess_ns - lap.blamed_ns, 0, delay.ns);
+    delay.new_ns = blame(lap, excess_ns, delay.ns);
     if (arrival.call_time_tells) {
       if (usual_host_ns == kAbsent) usual_host_ns = medians(&Lap::host_ns).first;
       delay.host_ns = std::clamp<int64_t>(lap.host_ns - usual_host_ns, 0, delay.new_ns);
     }
-    ranks_[arrival.rank].blamed_ns[0] += delay.new_ns;
+
     on_delay_(delay);
   }
+}
+
+// Every communicator of a rank sees the same delay. Returns the part that none has counted yet.
+int64_t DelayTracker::blame(const Lap& lap, int64_t excess_ns, int64_t most_ns) {
+  RankState& state = ranks_[lap.arrival->rank];
+  int64_t counted_ns = state.blamed_ns[0] - lap.mark->blamed_ns;
+  // What was blamed for an overlapping lap may have happened before this one. Unless it explains most of the excess,
+  // take it that it did, or two communicators would go on splitting every delay between them.
+  if (2 * lap.mark->straddling_ns < excess_ns - counted_ns + lap.mark->straddling_ns)
+    counted_ns -= lap.mark->straddling_ns;
+  const int64_t new_ns = std::clamp<int64_t>(excess_ns - counted_ns, 0, most_ns);
+  state.blamed_ns[0] += new_ns;
+  for (Mark* other : state.marks) {
+    if (new_ns == 0 || other->match <= lap.mark->match) continue;
+    const bool fits = lap.arrival->reading.own_ns - other->reading.own_ns >= new_ns;
+    (fits ? other->straddling_ns : other->blamed_ns) += new_ns;
+  }
+  return new_ns;
 }
 
 // Own time adds up, so if a half is overwritten before its other half comes, a later message makes up for it.
@@ -249,6 +270,7 @@ void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival,
   end.behind_ns += arrival.reading.own_ns - end.last.own_ns - peer_own_ns;
   end.host_behind_ns += arrival.reading.host_ns - end.last.host_ns - peer_host_ns;
   end.last = arrival.reading;
+  end.swing_ns = std::max(end.swing_ns, -end.behind_ns);
   if (end.behind_ns < kSmallestNs || end.waited_for_ns < kSmallestNs) return;
 
   int64_t& blamed_ns = ranks_[arrival.rank].blamed_ns[1];
@@ -258,11 +280,12 @@ void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival,
   if (arrival.call_time_tells) delay.host_ns = std::clamp<int64_t>(end.host_behind_ns, 0, delay.new_ns);
   blamed_ns += delay.new_ns;
   end.blamed_ns = blamed_ns;
+  end.record_ns += end.behind_ns;
   end.behind_ns = end.host_behind_ns = end.waited_for_ns = 0;
 
+  if (end.held.size() == kMostHeld) end.held.erase(end.held.begin());
   end.held.push_back(delay);
-  end.drifting |= end.held.size() == kRecordsOfFilling;
-  if (!end.drifting) return;
+  if (++end.records < kFewestRecords || end.record_ns < kSwingsInARecord * end.swing_ns) return;
   for (const Delay& held : end.held) on_delay_(held);
   end.held.clear();
 }

@@ -80,12 +80,21 @@ class DelayTracker : public ReplaySink {
       int64_t host_behind_ns = 0;
       int64_t waited_for_ns = 0;
       int64_t blamed_ns = 0;
-      std::vector<Delay> held;  // the first records may only be the pipeline filling
-      bool drifting = false;
+      int64_t record_ns = 0, swing_ns = 0;  // the swing is the farthest that it fell back from a record
+      size_t records = 0;
+      std::vector<Delay> held;  // until the records dwarf the swing, they may be the pipeline filling, or chance
     };
     int comm = -1;
     int sender = kNoRank;
     std::array<End, 2> ends;  // the sender, the receiver
+  };
+
+  // A member, as of its communicator's last collective that ended on all ranks together.
+  struct Mark {
+    int64_t match = kAbsent;
+    Reading reading;
+    int64_t blamed_ns = 0, waited_for_ns = 0;
+    int64_t straddling_ns = 0;  // blamed since, for a lap that had begun before
   };
 
   struct RankState {
@@ -102,6 +111,7 @@ class DelayTracker : public ReplaySink {
     size_t next_gap = 0;
     bool after_untimed = false;
     std::array<bool, 2> compared{};
+    std::vector<Mark*> marks;  // in its newest communicators
     std::vector<Expected> expected;
     std::vector<Edge> incoming;
     // An all-to-all is recognised only after some of its launches were delivered.
@@ -109,12 +119,6 @@ class DelayTracker : public ReplaySink {
     std::pair<int64_t, int64_t> last_batch_orders{kAbsent, kAbsent};
   };
 
-  // A member, as of its communicator's last collective that ended on all ranks together.
-  struct Mark {
-    int64_t match = kAbsent;
-    Reading reading;
-    int64_t blamed_ns = 0, waited_for_ns = 0;
-  };
   struct CommState {
     int64_t last_match = kAbsent;
     std::vector<uint32_t> used;  // operations and algorithms: NCCL connects on the first use of each
@@ -123,13 +127,15 @@ class DelayTracker : public ReplaySink {
   // A member's way from its mark to its arrival.
   struct Lap {
     const Arrival* arrival = nullptr;
-    int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, blamed_ns = 0, waited_for_ns = 0;
+    const Mark* mark = nullptr;
+    int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, waited_for_ns = 0;
   };
 
   void advance_reading(RankState& state, const Launch& launch, bool connecting);
   void arrive(size_t gathering, const Arrival* arrival);
   void close(const Gathering& gathering);
   void compare_laps(int comm);
+  int64_t blame(const Lap& lap, int64_t excess_ns, int64_t most_ns);
   std::pair<int64_t, int64_t> medians(int64_t Lap::*member);
   void arrive_at_pair(const Op& op, const Arrival& arrival);
   void compare_pair(int comm, const Arrival& send, const Arrival& recv);

@@ -12,10 +12,9 @@ constexpr int64_t kFewestPairDelays = 5;  // only records count there, which hid
 constexpr double kTimesTheOthers = 3;
 constexpr double kChance = 0.01;
 constexpr double kSmallestShare = 0.02;
-// Processes are scheduled unevenly by this much on any host, so smaller delays need more proof.
-constexpr int64_t kJitterNs = 1'000'000;
-constexpr double kSmallestJitterShare = 0.1;
-constexpr int64_t kSmallestJitterCostNs = 1'000'000'000;
+// A busy host schedules its processes unevenly by this much, so shorter delays need more proof.
+constexpr int64_t kTimeSlicesNs = 8'000'000;
+constexpr int64_t kTimesTheNoise = 5;
 constexpr int64_t kLesserCause = 5;  // a rank that costs under a fifth of the worst cause is hidden behind it
 constexpr std::array<int64_t, 3> kPauseNs = {3 << 21, 3 << 22, 3 << 23};  // 6, 13 and 25 ms, where size classes begin
 constexpr int64_t kFewestShortPauses = 8;
@@ -80,12 +79,17 @@ Cause cause_of(const DelayTally::Sum& sum) {
   return 3 * sum.gpu_ns > 2 * sum.ns ? Cause::kGpu : Cause::kUnknown;
 }
 
-// Whether its habit costs enough, without the few delays that are far longer than its usual ones.
-bool matters(const Straggler& straggler, int64_t accidents_ns) {
+// Whether its habit costs enough. `accidents_ns` are the few delays far longer than its usual ones, and `noise_ns`
+// all the delays of the typical rank.
+bool matters(const Straggler& straggler, int64_t accidents_ns, int64_t noise_ns) {
   const int64_t cost_ns = straggler.cost_ns - accidents_ns;
-  const double share = ratio(cost_ns, straggler.time.end_ns - straggler.time.start_ns + straggler.mean_delay_ns);
-  if (straggler.mean_delay_ns - accidents_ns / straggler.delays >= kJitterNs) return share >= kSmallestShare;
-  return share >= kSmallestJitterShare && cost_ns >= kSmallestJitterCostNs;
+  const int64_t mean_ns = straggler.mean_delay_ns - accidents_ns / straggler.delays;
+  const double share = ratio(cost_ns, straggler.time.end_ns - straggler.time.start_ns + mean_ns);
+  if (share < kSmallestShare) return false;
+  if (mean_ns >= kTimeSlicesNs) return true;
+  // The smaller the share, the longer it must last: 20% must cost 0.1 s, and 2% a second.
+  const double proof_ns = mean_ns >= kTimeSlicesNs / 8 ? 20e6 : 200e6;
+  return cost_ns >= kTimesTheNoise * noise_ns && static_cast<double>(cost_ns) * share >= proof_ns;
 }
 
 }  // namespace
@@ -142,22 +146,24 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
     if (tracker_.compared(rank, evidence)) ranks.push_back(rank);
 
   std::vector<Straggler> found;
-  std::map<int, int64_t> noise_ns;  // the typical rank's delays, by the smallest class counted
+  // The typical rank's delays from a size class up.
+  auto noise_ns = [&, known = std::map<int, int64_t>()](int size_class) mutable {
+    if (known.contains(size_class)) return known[size_class];
+    std::vector<int64_t> sums;
+    sums.reserve(ranks.size());
+    for (const int rank : ranks) sums.push_back(tallies[rank].from_class(size_class).ns);
+    return known[size_class] = lower_median(std::move(sums));
+  };
   for (const auto& [rank, standing] : frequent_ranks(tallies, ranks)) {
     const int cost_class = standing.size_class - 2 * kClassesToHalve;
-    const auto [noise, is_new] = noise_ns.try_emplace(cost_class);
-    if (is_new) {
-      std::vector<int64_t> sums;
-      sums.reserve(ranks.size());
-      for (const int other : ranks) sums.push_back(tallies[other].from_class(cost_class).ns);
-      noise->second = lower_median(std::move(sums));
-    }
+
     const DelayTally& tally = tallies[rank];
     const DelayTally::Sum clear = tally.from_class(standing.size_class), all = tally.from_class(cost_class);
     // As often early as late: its communicator is merely busier or noisier than the others.
     if (2 * clear.early_ns > clear.ns || (evidence == Evidence::kPairs && clear.count < kFewestPairDelays)) continue;
 
-    Straggler straggler{.rank = rank, .cost_ns = all.ns - noise->second, .delays = clear.count, .evidence = evidence};
+    Straggler straggler{
+        .rank = rank, .cost_ns = all.ns - noise_ns(cost_class), .delays = clear.count, .evidence = evidence};
     straggler.mean_delay_ns = clear.ns / clear.count;
     straggler.cause = cause_of(clear);
     straggler.time = {std::min(tally.onset_ns(clear.last_ns), clear.last_ns), clear.last_ns};
@@ -165,22 +171,24 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
     straggler.from_the_start = straggler.time.start_ns - first_compared_ns_ <= 2 * interval_ns;
     straggler.ongoing = time_.end_ns - clear.last_ns <= std::max<int64_t>(4 * interval_ns, 1'000'000'000);
     const int64_t accidents_ns = tally.from_class(tally.usual_class() + 3 * kClassesToHalve).ns;
-    if (matters(straggler, accidents_ns)) found.push_back(straggler);
+    if (matters(straggler, accidents_ns, noise_ns(0))) found.push_back(straggler);
   }
   return found;
 }
 
-// Against the ranks that do the same work, or against all where it has no such twin.
-int64_t Stragglers::own_time_beyond_twins(Straggler& straggler) const {
+Stragglers::Standout Stragglers::own_time_standout(int rank) const {
   std::vector<int64_t> twins, all;
   for (int other = 0; other < static_cast<int>(job_.ranks.size()); ++other) {
     if (tracker_.role(other) == 0) continue;
     all.push_back(tracker_.reading(other).own_ns);
-    if (tracker_.role(other) == tracker_.role(straggler.rank)) twins.push_back(all.back());
+    if (tracker_.role(other) == tracker_.role(rank)) twins.push_back(all.back());
   }
-  straggler.unique_stage = twins.size() < 2 && tracker_.compared(straggler.rank, Evidence::kPairs);
-  const DelayTracker::Reading& own = tracker_.reading(straggler.rank);
-  return own.own_ns + own.unseen_ns - lower_median(twins.size() > 1 ? twins : all);
+  const DelayTracker::Reading& own = tracker_.reading(rank);
+  std::vector<int64_t>& peers = twins.size() > 2 ? twins : all;
+  std::sort(peers.begin(), peers.end());
+  return {.beyond_ns = own.own_ns + own.unseen_ns - lower_median(twins.size() > 1 ? twins : all),
+          .spread_ns = peers.size() > 2 ? peers[peers.size() / 2] - peers[0] : 0,
+          .has_twins = twins.size() > 1};
 }
 
 Pauses Stragglers::pauses_except(const std::vector<bool>& excluded) const {
@@ -227,11 +235,14 @@ void Stragglers::name_ranks(StragglerVerdict& verdict) const {
     for (Straggler straggler : outliers(evidence)) {
       if (judged[straggler.rank]) continue;
       judged[straggler.rank] = true;
-      const int64_t beyond_ns = own_time_beyond_twins(straggler);
+      const auto [beyond_ns, spread_ns, has_twins] = own_time_standout(straggler.rank);
+      // Records among pairs also come from the luck of moving pauses, which scatters the other ranks' times too.
+      if (evidence == Evidence::kPairs && beyond_ns < 3 * spread_ns) continue;
+      const bool in_pipeline = tracker_.compared(straggler.rank, Evidence::kPairs);
+      straggler.unique_stage = in_pipeline && !has_twins;
       if (3 * beyond_ns >= straggler.cost_ns) {
         // What the other replicas of its stage need too is not its fault.
-        if (tracker_.compared(straggler.rank, Evidence::kPairs))
-          straggler.cost_ns = std::min(straggler.cost_ns, beyond_ns);
+        if (in_pipeline) straggler.cost_ns = std::min(straggler.cost_ns, beyond_ns);
         named.push_back(straggler);
       } else if (evidence == Evidence::kCollectives) {
         verdict.uneven_ranks.push_back(straggler.rank);
@@ -257,6 +268,8 @@ StragglerVerdict Stragglers::verdict() const {
   for (const int rank : verdict.uneven_ranks) explained[rank] = true;
   const Pauses all = pauses_except(explained);
   if (is_rotating(all)) {
+    std::erase_if(named,
+                  [&](const Straggler& one) { return one.evidence == Evidence::kPairs && one.cost_ns < all.cost_ns; });
     // Many ranks that are never late at the same moment only take turns.
     const bool take_turns = named.size() >= 3 && 4 * std::ssize(named) >= verdict.compared_ranks &&
                             ratio(all.cost_ns, all.count * all.mean_ns) > 0.8;

@@ -71,9 +71,16 @@ class Stragglers : public ReplaySink {
   StragglerVerdict verdict() const;
 
  private:
+  // A rank's own time over the whole job against its twins', the ranks that do the same work; without any, against all.
+  struct Standout {
+    int64_t beyond_ns = 0;
+    int64_t spread_ns = 0;  // among the quicker half of those
+    bool has_twins = false;
+  };
+
   void add(const Delay& delay);
   std::vector<Straggler> outliers(Evidence evidence) const;
-  int64_t own_time_beyond_twins(Straggler& straggler) const;
+  Standout own_time_standout(int rank) const;
   Pauses pauses_except(const std::vector<bool>& excluded) const;
   void name_ranks(StragglerVerdict& verdict) const;
   bool is_rotating(const Pauses& pauses) const;

@@ -31,7 +31,9 @@ def pipeline(job, steps, delay_s, late=None):
 
 
 def slow_sender(job, slow, wire_s, calls):
+    """A ring leaves each node through its last member, so this order makes the even ranks the senders."""
+    ring = job.world.split(0, "ring", key=job.rank ^ 1)
     job.set_wire_time(wire_s * (2 if job.rank == slow else 1))
     for _ in range(calls):
-        job.world.all_reduce(1 << 14)
+        ring.all_reduce(1 << 14)
         job.sync()

@@ -1,0 +1,207 @@
+"""`report` writes one page that works offline and agrees with the command line."""
+
+import json
+import re
+
+import pytest
+import scenarios_stragglers as scenarios
+from browser import Browser
+from harness import cli_json, run_cli, trace_files
+from simulated import make_job
+
+HOSTILE = "</script><b>"
+UNITS = {"µs": 1e-6, "ms": 1e-3, "s": 1, "B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40, "GB/s": 1}
+TIMES = "\N{MULTIPLICATION SIGN}"
+heavy = pytest.mark.heavy
+
+
+def write_report(traces, folder):
+    page = folder / "report.html"
+    run_cli("report", traces, "-o", page)
+    return page
+
+
+def page_data(page):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text(), re.DOTALL)[1])
+
+
+def shows(text, value):
+    """Whether a figure such as "12.34 ms" is `value`, rounded to the digits shown."""
+    digits, _, unit = text.replace(",", "").partition(" ")
+    scale = UNITS[unit] if unit else 1
+    return abs(float(digits) * scale - value) <= 0.501 * 10.0 ** -len(digits.partition(".")[2]) * scale
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    browser = Browser(tmp_path_factory.mktemp("chromium"))
+    yield browser
+    browser.close()
+
+
+def assert_clean(browser, page):
+    assert browser.errors == []
+    assert browser.requests == [page.as_uri()]
+    text = browser.evaluate("document.querySelector('main').innerText")
+    assert not re.search(r"\b(NaN|undefined|null|Infinity)\b", text)
+
+
+def test_the_page_holds_its_data_scripts_and_licence(tmp_path):
+    make_job(tmp_path / "traces", steps=12, straggler=3, world_name=HOSTILE + "<!--{{data}}")
+    page = write_report(tmp_path / "traces", tmp_path)
+    html, data = page.read_text(), page_data(page)
+    assert html.count("</script>") == 3
+    assert not re.search(r"<(script|link|img)[^>]*(src|href)=\"(?!data:)", html)
+    assert "Mike Bostock\nAll rights reserved." in html
+    assert data["comms"][0]["label"] == HOSTILE + "<!--{{data}}"
+    assert data["stragglers"] == cli_json("stragglers", tmp_path / "traces")
+    assert (data["steps"]["source"], data["steps"]["count"]) == ("pattern", 12)
+
+
+def test_the_page_does_not_grow_with_the_jobs_length(tmp_path):
+    sizes = []
+    for steps in (900, 9000):
+        make_job(tmp_path / str(steps), ranks=2, steps=steps)
+        page = write_report(tmp_path / str(steps), tmp_path)
+        periods = page_data(page)["steps"]["periods"]
+        assert sum(period["steps"] for period in periods) == steps
+        sizes.append(page.stat().st_size)
+    assert sizes[1] < 1.2 * sizes[0]
+
+
+def test_refuses_to_overwrite_a_trace_or_to_write_nowhere(tmp_path):
+    make_job(tmp_path, ranks=2)
+    trace = trace_files(tmp_path)[0]
+    before = trace.read_bytes()
+    assert trace.name in run_cli("report", tmp_path, "-o", trace, status=2).stderr
+    assert trace.read_bytes() == before
+    assert "report.html" in run_cli("report", tmp_path, "-o", trace / "report.html", status=2).stderr
+
+
+@heavy
+@pytest.mark.nccl(min="2.27", once=True)
+def test_a_real_jobs_page_equals_the_command_line(run_job, browser, tmp_path):
+    job = run_job(scenarios.grid, ranks=4, args={"steps": 20, "delay_s": 0.04, "late": [2], "name": HOSTILE})
+    stragglers, summary = job.json("stragglers"), job.json("summary")
+    page = write_report(job.traces, tmp_path)
+    browser.open(page)
+
+    assert stragglers["stragglers"][0]["rank"] == 2
+    assert " ".join(browser.texts(".verdict:first-child h3, .verdict:first-child p")) == stragglers["messages"][0]
+    assert "20 steps, found from a pattern of 2 calls" in browser.texts("#time .lead")[0]
+
+    ranks = browser.table("#rank-table")
+    assert (len(ranks), ranks[0]["Rank"]) == (4, "2straggler")
+    for shown in ranks:
+        rank = stragglers["ranks"][int(shown["Rank"][0])]
+        for heading, key in (("Transfer", "transfer_s"), ("Waiting", "wait_s"), ("Delay caused", "delay_s")):
+            assert shows(shown[heading], rank[key]), (shown, rank)
+
+    labels = {comm["comm"]: comm["label"] for comm in summary["comms"]}
+    operations = {shown["Communicator"]: shown for shown in browser.table("#operation-table")}
+    assert len(operations) == len(summary["rows"]) == 4
+    for row in summary["rows"]:
+        shown = operations[labels[row["comm"]]]
+        expected = {
+            "Calls": row["calls"],
+            "Mean size": row["bytes"],
+            "Total size": row["bytes"] * row["calls"],
+            "Total transfer": row["transfer_s"],
+            "Total latency": row["transfer_s"] + row["wait_s"],
+            "Mean transfer": row["transfer_s"] / row["timed_calls"],
+            "Bus bandwidth": row["busbw_gbs"],
+        }
+        assert all(shows(shown[heading], value) for heading, value in expected.items()), (shown, expected)
+
+    assert browser.hover("#heat-map .surface", 0.9, 0.6)[""] == "Rank 2 · node0 · GPU 2"
+    waiter = browser.hover("#moments .surface", 0.5, 0.88)
+    assert (waiter[""], waiter["Members"]) == ("AllReduce on rank 3", "2\N{EN DASH}3")
+    assert waiter["Count"] == f"16,384 {TIMES} float32"
+    assert waiter["Group"] == f"{HOSTILE}[2-3]"
+    assert waiter["Waiting"].endswith("for rank 2")
+    assert "GB/s" in waiter["Bus bandwidth"]
+
+    browser.choose("#filter", f"{HOSTILE}[2-3]")
+    assert [shown["Communicator"] for shown in browser.table("#operation-table")] == [f"{HOSTILE}[2-3]"]
+    assert browser.texts(".gpu.member, .gpu.slow") == ["2", "3"]
+    assert [text for text in browser.texts("b") if HOSTILE in text or not text] == []
+    assert browser.evaluate("document.scripts.length") == 3
+    assert_clean(browser, page)
+
+
+@heavy
+def test_steps_add_up_to_the_ranks_totals(browser, tmp_path):
+    make_job(tmp_path / "traces", ranks=4, tensor=2, steps=10, straggler=1)
+    rank = cli_json("stragglers", tmp_path / "traces")["ranks"][0]
+    browser.open(write_report(tmp_path / "traces", tmp_path))
+    tip = browser.hover("#time-by-rank .surface", 0.12)
+    for label, key in (("Transfer", "transfer_s"), ("Waiting for peers", "wait_s")):
+        number, unit = tip[label].split()[:2]
+        assert float(number) * UNITS[unit] * 10 == pytest.approx(rank[key], rel=0.01)
+
+
+@heavy
+def test_a_thousand_ranks_with_a_hang(browser, tmp_path):
+    shape = {"ranks": 1024, "tensor": 8, "pipeline": 4, "layers": 1, "microbatches": 1, "steps": 30}
+    make_job(tmp_path / "traces", **shape, straggler=517, fault="gpu_not_started", fault_rank=300)
+    page = write_report(tmp_path / "traces", tmp_path)
+    assert page.stat().st_size < 10_000_000
+    browser.open(page)
+    hang, slow = browser.texts(".verdict h3")[:2]
+    assert cli_json("doctor", tmp_path / "traces", status=1)["findings"][0]["message"].startswith(hang)
+    assert slow.startswith("Rank 517 ")
+    assert (browser.texts(".gpu.fault"), browser.texts(".gpu.slow")) == (["300"], ["517"])
+    assert browser.texts("#moments option")[0] == "The hang"
+    assert browser.texts("#moments .marked.fault") == ["Rank 300"]
+
+    ticks = browser.texts("#moments .tick")
+    browser.click("#moments [aria-label='Zoom in']")
+    assert browser.texts("#moments .tick") != ticks
+    browser.choose("#filter", f"pipeline (256 {TIMES} 4 ranks)")
+    assert {shown["Operation"] for shown in browser.table("#operation-table")} == {"Send/Recv"}
+    assert_clean(browser, page)
+
+
+def use_every_control(browser):
+    for option in browser.texts("#filter option")[::-1]:
+        browser.choose("#filter", option)
+    for option in browser.texts("#moments option"):
+        browser.choose("#moments select", option)
+    for figure in browser.evaluate("[...document.querySelectorAll('figure:has(.surface)')].map(node => node.id)"):
+        browser.hover(f"#{figure} .surface", 0.7)
+        browser.click(f"#{figure} .surface", 0.7)
+    browser.evaluate("document.querySelectorAll('th, .choice button:last-child, .more').forEach(node => node.click())")
+
+
+@heavy
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"level": "calls"}, "cannot be told"),
+        ({"steps": 1, "layers": 1, "microbatches": 1}, "equal slices of time"),
+        ({"ranks": 4, "expert": 4, "missing_file": 2, "lost": 1}, "AlltoAll"),
+        ({"ranks": 4, "gpus_per_node": 1, "level": "network", "slow_link": 2}, "The link from rank 2"),
+        ({"ranks": 4, "tensor": 2, "fault": "count_mismatch", "fault_step": 0}, "The hang"),
+    ],
+)
+def test_unusual_jobs_draw_without_error(browser, tmp_path, options, words):
+    make_job(tmp_path / "traces", **options)
+    page = write_report(tmp_path / "traces", tmp_path)
+    browser.open(page, width=700)
+    assert words in browser.texts("main")[0]
+    use_every_control(browser)
+    assert_clean(browser, page)
+
+
+@heavy
+def test_pytorchs_traces_show_computation_and_overlap(browser, optional_data, tmp_path):
+    traces = optional_data("dlrm-8rank")
+    first = cli_json("summary", traces)["overlap"][0]
+    page = write_report(traces, tmp_path)
+    browser.open(page)
+    tip = browser.hover("#overlap-by-rank .surface", 0.05)
+    for label, key in (("Computation", "computation_ns"), ("Overlap", "overlap_ns"), ("Other", "other_ns")):
+        number, unit = tip[label].split()[:2]
+        assert float(number) * UNITS[unit] * len(first["steps"]) == pytest.approx(first[key] / 1e9, rel=0.002)
+    use_every_control(browser)
+    assert_clean(browser, page)
