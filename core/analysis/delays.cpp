@@ -8,8 +8,8 @@ namespace {
 
 constexpr size_t kMostEdges = 16, kMostMarks = 16;
 constexpr size_t kLargestPairBatch = 8;  // a larger one is an all-to-all or the like
-constexpr size_t kFewestRecords = 5, kMostHeld = 64;
-constexpr int64_t kSwingsInARecord = 5;
+constexpr size_t kFewestRecords = 7, kMostHeld = 64;
+constexpr int64_t kSwingsInARecord = 8;
 
 uint64_t role_bit(const Job& job, const Op& op) {
   const int size = op.comm < 0 ? 0 : job.comms[op.comm].size();
@@ -265,6 +265,17 @@ void DelayTracker::compare_pair(int comm, const Arrival& send, const Arrival& re
   advance_end(comm, to, recv, most_own_ns(send.reading, sent_before), send.reading.host_ns - sent_before.host_ns);
 }
 
+bool DelayTracker::Edge::End::drifts() const {
+  return records >= kFewestRecords && record_ns >= kSwingsInARecord * swing_ns;
+}
+
+bool DelayTracker::drifts(int rank) const {
+  for (int receiver = 0; receiver < std::ssize(ranks_); ++receiver)
+    for (const Edge& edge : ranks_[receiver].incoming)
+      if ((edge.sender == rank && edge.ends[0].drifts()) || (receiver == rank && edge.ends[1].drifts())) return true;
+  return false;
+}
+
 void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival, int64_t peer_own_ns,
                                int64_t peer_host_ns) {
   end.behind_ns += arrival.reading.own_ns - end.last.own_ns - peer_own_ns;
@@ -285,7 +296,8 @@ void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival,
 
   if (end.held.size() == kMostHeld) end.held.erase(end.held.begin());
   end.held.push_back(delay);
-  if (++end.records < kFewestRecords || end.record_ns < kSwingsInARecord * end.swing_ns) return;
+  ++end.records;
+  if (!end.drifts()) return;
   for (const Delay& held : end.held) on_delay_(held);
   end.held.clear();
 }

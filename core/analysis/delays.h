@@ -46,6 +46,8 @@ class DelayTracker : public ReplaySink {
 
   const Reading& reading(int rank) const { return ranks_[rank].reading; }
   bool compared(int rank, Evidence evidence) const { return ranks_[rank].compared[static_cast<int>(evidence)]; }
+  // Whether it keeps falling behind a rank that it exchanges messages with, rather than by luck.
+  bool drifts(int rank) const;
   // Equal for ranks that make the same kinds of calls, such as the replicas of one pipeline stage.
   uint64_t role(int rank) const { return ranks_[rank].role; }
 
@@ -83,6 +85,8 @@ class DelayTracker : public ReplaySink {
       int64_t record_ns = 0, swing_ns = 0;  // the swing is the farthest that it fell back from a record
       size_t records = 0;
       std::vector<Delay> held;  // until the records dwarf the swing, they may be the pipeline filling, or chance
+
+      bool drifts() const;
     };
     int comm = -1;
     int sender = kNoRank;

@@ -8,7 +8,7 @@ namespace nccl_profiler {
 namespace {
 
 constexpr int64_t kFewestDelays = 3;
-constexpr int64_t kFewestPairDelays = 5;  // only records count there, which hides the other ranks' delays
+constexpr int64_t kFewestPairDelays = 7;  // only records count there, which hides the other ranks' delays
 constexpr double kTimesTheOthers = 3;
 constexpr double kChance = 0.01;
 constexpr double kSmallestShare = 0.02;
@@ -160,7 +160,8 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
     const DelayTally& tally = tallies[rank];
     const DelayTally::Sum clear = tally.from_class(standing.size_class), all = tally.from_class(cost_class);
     // As often early as late: its communicator is merely busier or noisier than the others.
-    if (2 * clear.early_ns > clear.ns || (evidence == Evidence::kPairs && clear.count < kFewestPairDelays)) continue;
+    if (2 * clear.early_ns > clear.ns) continue;
+    if (evidence == Evidence::kPairs && (clear.count < kFewestPairDelays || !tracker_.drifts(rank))) continue;
 
     Straggler straggler{
         .rank = rank, .cost_ns = all.ns - noise_ns(cost_class), .delays = clear.count, .evidence = evidence};
@@ -184,10 +185,12 @@ Stragglers::Standout Stragglers::own_time_standout(int rank) const {
     if (tracker_.role(other) == tracker_.role(rank)) twins.push_back(all.back());
   }
   const DelayTracker::Reading& own = tracker_.reading(rank);
+
   std::vector<int64_t>& peers = twins.size() > 2 ? twins : all;
   std::sort(peers.begin(), peers.end());
   return {.beyond_ns = own.own_ns + own.unseen_ns - lower_median(twins.size() > 1 ? twins : all),
           .spread_ns = peers.size() > 2 ? peers[peers.size() / 2] - peers[0] : 0,
+
           .has_twins = twins.size() > 1};
 }
 
@@ -237,7 +240,8 @@ void Stragglers::name_ranks(StragglerVerdict& verdict) const {
       judged[straggler.rank] = true;
       const auto [beyond_ns, spread_ns, has_twins] = own_time_standout(straggler.rank);
       // Records among pairs also come from the luck of moving pauses, which scatters the other ranks' times too.
-      if (evidence == Evidence::kPairs && beyond_ns < 3 * spread_ns) continue;
+      if (evidence == Evidence::kPairs && beyond_ns < 2 * spread_ns) continue;
+
       const bool in_pipeline = tracker_.compared(straggler.rank, Evidence::kPairs);
       straggler.unique_stage = in_pipeline && !has_twins;
       if (3 * beyond_ns >= straggler.cost_ns) {

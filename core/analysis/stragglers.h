@@ -75,6 +75,7 @@ class Stragglers : public ReplaySink {
   struct Standout {
     int64_t beyond_ns = 0;
     int64_t spread_ns = 0;  // among the quicker half of those
+
     bool has_twins = false;
   };
 

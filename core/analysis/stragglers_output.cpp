@@ -15,6 +15,7 @@ namespace {
 using Tone = Statement::Tone;
 constexpr size_t kMostStatements = 4;
 constexpr size_t kMostRanges = 8;
+constexpr int64_t kShortTraceOps = 20;
 
 double seconds(int64_t ns) { return static_cast<double>(ns) / 1e9; }
 std::string duration(int64_t ns) { return duration_text(static_cast<double>(ns)); }
@@ -125,6 +126,8 @@ Statement describe_no_straggler(const Job& job, const StragglerVerdict& verdict)
             "That takes the traces of two or more ranks that ran several timed operations together."};
   }
   std::string detail = "No rank is late often enough, and by enough, to stand out from the others.";
+  if (verdict.timed_ops < kShortTraceOps * verdict.compared_ranks)
+    detail += " The trace is short, so a longer one may show more.";
   if (const int unseen = static_cast<int>(job.ranks.size()) - verdict.compared_ranks; unseen > 0)
     detail +=
         fmt::format(" {} of {} could not be compared.", counted(unseen, "rank"), count_text(std::ssize(job.ranks)));

@@ -14,7 +14,7 @@ constexpr size_t kPeersPerComm = 7;
 constexpr size_t kMostMoments = 6;
 constexpr ptrdiff_t kMomentsPerRank = 2;
 constexpr size_t kOpsPerLaunch = 4;
-constexpr size_t kMostQueued = 2;
+constexpr size_t kMostQueued = 1;
 constexpr int64_t kSmallestDelayNs = 100'000;
 
 void add_once(std::vector<int>& ranks, int rank) {

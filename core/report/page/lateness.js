@@ -27,7 +27,7 @@ function drawHeatMap() {
   // The scale ends at what recurs, so that one outlier hides nothing, and above noise, so that an even job looks even.
   const peaks = periods.map((_, at) => d3.max(cells, (line) => line[at])).sort(d3.ascending);
   const step = d3.median(periods, ({start, end, steps}) => (end - start) / steps);
-  const top = Math.max(d3.quantile(peaks, 0.95), 0.05 * step);
+  const top = Math.max(d3.quantile(peaks, 0.95), (data.stragglers.pattern === "none" ? 0.25 : 0.02) * step);
   const shade = addRamp(figure, key, "0", `${durationText(top)} or more`);
   const gapY = lineHeight >= 10 ? 1 : 0;
   const gapX = gapY && plot.width / periods.length >= 8 ? 1 : 0;

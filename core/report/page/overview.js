@@ -1,5 +1,10 @@
 // The heading, the verdicts and the job's main figures. They do not follow the filter.
 
+// Sets `commands` apart.
+function addProse(node, text) {
+  text.split(/`([^`]+)`/).forEach((part, index) => d3.select(node).append(index % 2 ? "code" : "span").text(part));
+}
+
 function drawOverview() {
   const {job, stragglers} = data;
   const name = job.name || job.id;
@@ -20,12 +25,12 @@ function drawOverview() {
   verdicts.append("span").attr("class", "badge").text(({label}) => label);
   const words = verdicts.append("div");
   words.append("h3").text(({headline}) => headline);
-  words.filter(({detail}) => detail).append("p").text(({detail}) => detail);
+  words.filter(({detail}) => detail).append("p").each((verdict, index, nodes) => addProse(nodes[index], verdict.detail));
   words.filter(({evidence}) => evidence).append("pre").text(({evidence}) => evidence);
   if (data.caveats.length > 0) {
     const caveats = d3.select("#verdicts").append("details").attr("class", "caveats");
     caveats.append("summary").text(`${counted(data.caveats.length, "note")} on these traces`);
-    caveats.append("ul").selectAll("li").data(data.caveats).join("li").text((text) => text);
+    caveats.append("ul").selectAll("li").data(data.caveats).join("li").each((text, index, nodes) => addProse(nodes[index], text));
   }
 
   const total = (part) => d3.sum(view.rows, (row) => d3.sum(row[part]));
@@ -33,7 +38,7 @@ function drawOverview() {
   const within = bySteps ? "a step" : "the time";
   const figures = [
     [durationText(job.duration), "traced"],
-    bySteps && [durationText(d3.median(periods, ({start, end, steps}) => (end - start) / steps)), `median of ${counted(data.steps.count, "step")}`],
+    bySteps && [durationText(d3.median(periods, ({start, end, steps}) => (end - start) / steps)), data.steps.count > 1 ? `median of ${counted(data.steps.count, "step")}` : "one step"],
     [countText(callsOf(data.operations)), `calls in ${counted(data.comms.length, "communicator")}`],
     timed && [percentText(total("transfer") / total("span")), `of ${within} is transfer`],
     timed && [percentText(total("wait") / total("span")), `of ${within} is waiting`],

@@ -5,7 +5,7 @@ function stepsText() {
   if (periods.length === 0) return "The traces hold no operation.";
   if (source === "slices") return `The calls follow no repeating pattern, so the job is cut into ${count} equal slices of time instead of steps.`;
   const joined = periods[0].steps > 1 ? ` Each column stands for ${periods[0].steps} steps.` : "";
-  if (source === "pytorch") return `${counted(count, "step")}, as PyTorch’s profiler marked them.${joined}`;
+  if (source === "pytorch") return `${counted(count, "step")}, from the marks of PyTorch’s profiler.${joined}`;
   return `${counted(count, "step")}, found from a pattern of ${counted(calls, "call")} that rank ${rank} repeats.${joined}`;
 }
 

@@ -12,7 +12,7 @@ function momentLabel({kind, rank, delay, time}) {
 function momentTracks(moment) {
   const tracks = moment.tracks.map(({rank, last, ops}) => {
     const laneEnds = [];
-    const placed = ops.map((values) => {
+    const all = ops.map((values) => {
       const op = Object.fromEntries(data.moment_keys.map((key, index) => [key, values[index] ?? undefined]));
       for (const key of ["op", "dtype", "algo", "proto", "state", "untimed"]) op[key] = data.moment_words[op[key]] || undefined;
       op.stuck = op.state === "started" || op.state === "enqueued" || op.state === "aborted";
@@ -20,6 +20,9 @@ function momentTracks(moment) {
       op.to = op.duration !== undefined && op.start !== undefined ? op.start + op.duration : op.stuck ? Math.max(last, op.from) : op.from;
       return op;
     }).filter((op) => op.from !== undefined && view.has(op.comm));
+    // Behind a stuck kernel there is always a queue; it matters only on a rank that is to blame or runs nothing.
+    const running = all.some((op) => op.stuck && op.state !== "enqueued");
+    const placed = all.filter((op) => op.state !== "enqueued" || !running || blamed.get(rank) === "fault");
     for (const op of placed) {
       // What waits in the queue cannot start before the operations ahead of it.
       if (op.state === "enqueued") op.from = Math.max(op.from, d3.max(placed, (other) => (other.stuck ? undefined : other.to)) ?? op.from);
@@ -79,12 +82,13 @@ function paintOperation(plot, palette, op, rank, x, top, bottom) {
   if (right < 0 || left > plot.width) return;
   const context = plot.context;
   let ink = "#fff";
-  if (op.state === "enqueued") {
-    context.strokeStyle = ink = palette.fault;
-    context.setLineDash([3, 2]);
-    context.strokeRect(left + 0.5, top + 0.5, right - left - 1, bottom - top - 1);
-  } else if (op.stuck || op.untimed || op.wait === undefined) {
-    plot.fill(op.stuck ? palette.fault : op.untimed ? palette.faint : palette.unsplit, left, top, right, bottom);
+  if (op.stuck) {
+    const culprit = blamed.get(rank) === "fault";
+    plot.fill(culprit ? palette.fault : palette.blocked, left, top, right, bottom);
+    ink = culprit ? palette.card : palette.fault;
+  } else if (op.untimed || op.wait === undefined) {
+    plot.fill(op.untimed ? palette.faint : palette.unsplit, left, top, right, bottom);
+    if (!op.untimed) ink = palette.ink;
   } else {
     plot.fill(palette.wait, left, top, met, bottom);
     plot.fill(palette.transfer, Math.min(met, right - 1), top, right, bottom);
@@ -117,7 +121,7 @@ function drawTimeline() {
   if (tracks.length === 0) return addEmpty(figure, "The ranks kept for this moment ran nothing here in the chosen communicator.");
 
   const lanes = d3.sum(tracks, (track) => track.lanes);
-  const laneHeight = lanes <= 12 ? 24 : lanes <= 48 ? 16 : 13;
+  const laneHeight = lanes <= 8 ? 28 : lanes <= 24 ? 20 : 14;
   let height = 0;
   for (const track of tracks) {
     track.top = height + 3;
@@ -131,7 +135,8 @@ function drawTimeline() {
   const ops = tracks.flatMap((track) => track.ops);
   const {origin, first} = firstView(moment, tracks);
   const whole = d3.scaleLinear([Math.min(d3.min(ops, (op) => op.from), first[0]), Math.max(d3.max(ops, (op) => op.to), first[1])], [0, plot.width]);
-  const palette = Object.fromEntries(["wait", "transfer", "unsplit", "fault", "faint", "card", "grid", "slow"].map((name) => [name, colour(name)]));
+  const palette = Object.fromEntries(["wait", "transfer", "unsplit", "fault", "faint", "card", "grid", "slow", "ink"].map((name) => [name, colour(name)]));
+  palette.blocked = d3.interpolateRgb(palette.card, palette.fault)(0.16);
   let x = whole;
   function paint() {
     const context = plot.context;
@@ -142,7 +147,12 @@ function drawTimeline() {
       // Only the stretch whose operations were kept has a line: beyond it, nothing is known.
       const kept = [track.ops[0].from, d3.max(track.ops, (op) => op.to)].map((ns) => Math.min(Math.max(x(ns), 0), plot.width));
       plot.fill(palette.grid, kept[0], middle, kept[1], middle + 2);
-      if (moment.kind === "delay" && track.rank === moment.rank) paintDelay(track);
+      if (moment.kind === "delay" && track.rank === moment.rank) {
+        paintBand(track, [moment.time - moment.delay, moment.time], `late by ${durationText(moment.delay)}`,
+                  d3.interpolateRgb(palette.card, palette.slow)(0.14), palette.slow);
+      } else if (moment.kind === "hang" && blamed.get(track.rank) === "fault" && !view.comms && !track.ops.some((op) => op.stuck)) {
+        paintBand(track, [d3.max(track.ops, (op) => op.to), whole.domain()[1]], "no further call", palette.fault, palette.card);
+      }
       for (const op of track.ops) {
         const top = track.top + op.lane * laneHeight;
         paintOperation(plot, palette, op, track.rank, x, top, top + laneHeight - 1);
@@ -150,11 +160,12 @@ function drawTimeline() {
     }
     plot.timeAxis(x, `Time from ${durationText(origin)} into the trace`, origin);
   }
-  function paintDelay({top}) {
-    const [left, right] = [moment.time - moment.delay, moment.time].map((ns) => Math.min(Math.max(x(ns), 0), plot.width));
-    plot.fill(d3.interpolateRgb(palette.card, palette.slow)(0.14), left, top, right, top + laneHeight - 1);
-    plot.context.fillStyle = palette.slow;
-    if (right - left > 120) plot.context.fillText(`late by ${durationText(moment.delay)}`, (left + right) / 2 - 45, top + laneHeight / 2 + 3.5);
+  function paintBand({top}, times, text, fill, ink) {
+    const [left, right] = times.map((ns) => Math.min(Math.max(x(ns), 0), plot.width));
+    plot.fill(fill, left, top, right, top + laneHeight - 1);
+    plot.context.fillStyle = ink;
+    const {width} = plot.context.measureText(text);
+    if (right - left > width + 10) plot.context.fillText(text, (left + right - width) / 2, top + laneHeight / 2 + 3.5);
   }
 
   const span = whole.domain()[1] - whole.domain()[0];
@@ -183,7 +194,8 @@ function drawTimeline() {
     ["Waiting for peers", palette.wait],
     ops.some((op) => !op.stuck && !op.untimed && op.wait === undefined) && ["Transfer or waiting", palette.unsplit],
     ops.some((op) => !op.stuck && op.untimed) && ["No GPU times: as the host saw it", palette.faint],
-    ops.some((op) => op.stuck) && ["Unfinished", palette.fault],
+    ops.some((op) => op.stuck) && ["Blocked", palette.blocked],
+    moment.kind === "hang" && data.culprits.length > 0 && ["Culprit", palette.fault],
   ].filter(Boolean));
   if (tracks.length < view.ranks.length) {
     addNote(figure, `${tracks.length} of ${counted(view.ranks.length, "rank")}. For others, use “nccl-profiler export --format perfetto”.`);

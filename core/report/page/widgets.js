@@ -133,7 +133,7 @@ class Plot {
       if (blamed.has(rank) && marked.every((other) => place(index) - place(other) >= room)) marked.push(index);
     });
     const pitch = scale(1) - scale(0);
-    const stride = pitch >= room * 0.7 ? 1 : 2 ** Math.ceil(Math.log2(1.4 * room / pitch));
+    const stride = pitch >= room * 0.7 ? 1 : 2 ** Math.ceil(Math.log2(1.1 * room / pitch));
     const clear = (index) => stride === 1 ? !marked.includes(index) : marked.every((other) => Math.abs(place(index) - place(other)) >= room);
     const ticks = [...d3.range(0, ranks.length, stride).filter(clear), ...marked].map((index) => index + 0.5);
     const rankAt = (tick) => ranks[Math.floor(tick)];
@@ -168,16 +168,16 @@ function addTable(figure, columns, rows, {sortBy = null, most = 12, noun = "row"
       .text((column) => column.title).classed("number", (column) => column.number);
   const body = table.append("tbody");
   const more = figure.append("button").attr("class", "more").text(`Show all ${counted(rows.length, noun)}`);
-  const largest = columns.map((column) => column.bar && d3.max(rows, column.value));
+  const longestBar = d3.max(columns.filter((column) => column.bar), (column) => d3.max(rows, column.value));
   let sorted = columns.find((column) => column.title === sortBy);
   let descending = true;
 
-  function addCell(line, row, column, index) {
+  function addCell(line, row, column) {
     const value = column.value(row);
     const text = column.text ? column.text(value, row) : value ?? UNKNOWN;
     const cell = line.append("td").classed("number", column.number).attr("title", column.number ? null : text).text(text);
     if (column.bar) {
-      const percent = 100 * value / largest[index] || 0;
+      const percent = 100 * value / longestBar || 0;
       cell.append("i").attr("class", "bar")
           .style("background", `linear-gradient(to right, var(--${column.bar}) ${percent}%, var(--grid) ${percent}%)`);
     }
@@ -193,7 +193,7 @@ function addTable(figure, columns, rows, {sortBy = null, most = 12, noun = "row"
     body.html("");
     for (const row of shown) {
       const line = body.append("tr");
-      columns.forEach((column, index) => addCell(line, row, column, index));
+      for (const column of columns) addCell(line, row, column);
     }
   }
 
