@@ -79,6 +79,8 @@ struct UnseenCall {
   int64_t round = 0;
 };
 
+inline constexpr int kCallsHashed = 2048;
+
 struct RankLog {
   explicit RankLog(size_t unseen_kept) : unseen(unseen_kept) {}
 
@@ -103,6 +105,7 @@ struct RankLog {
   int64_t aborted_ns = INT64_MAX;       // when an abort last freed its GPU
   std::vector<int64_t> started_launch;  // by stream
   Recent<UnseenCall> unseen;
+  Recent<uint32_t> hashes{kCallsHashed};  // of its calls, for habit_of
   int64_t next_order = 0;
 
  private:

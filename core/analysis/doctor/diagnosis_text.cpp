@@ -83,22 +83,22 @@ std::string sides_table(const Finding& finding) {
   const auto add = [&](std::string label, const auto& cell) {
     std::vector<std::string> cells = {std::move(label)};
     for (const Side* side : sides) cells.push_back(cell(*side));
-    if (std::any_of(cells.begin() + 1, cells.end(), [](const std::string& text) { return text != "none"; }))
+    if (std::any_of(cells.begin() + 1, cells.end(), [](const std::string& text) { return text != "-"; }))
       table.add(cells);
   };
+  const auto shown = [](const CallView& call) { return call.op.empty() ? "-" : call_text(call); };
   const auto listed = [](const std::vector<CallView>& calls, size_t at) {
     return at < calls.size() ? call_text(calls[at]) : "";
   };
   for (size_t at = 0; at < before; ++at)
     add(at == 0 ? "Before" : "", [&](const Side& side) { return listed(side.before, at); });
-  add(before + after > 0 ? "Differs" : "Call",
-      [](const Side& side) { return side.call.op.empty() ? "-" : call_text(side.call); });
+  add(before + after > 0 ? "Differs" : "Call", [&](const Side& side) { return shown(side.call); });
   for (size_t at = 0; at < after; ++at)
     add(at == 0 ? "After" : "", [&](const Side& side) { return listed(side.after, at); });
   add("State", [](const Side& side) { return side.state; });
-  add("Last enqueued", [](const Side& side) { return call_text(side.enqueued); });
-  add("Last started", [](const Side& side) { return call_text(side.started); });
-  add("Last finished", [](const Side& side) { return call_text(side.finished); });
+  add("Last enqueued", [&](const Side& side) { return shown(side.enqueued); });
+  add("Last started", [&](const Side& side) { return shown(side.started); });
+  add("Last finished", [&](const Side& side) { return shown(side.finished); });
   const size_t rest = all.size() - sides.size();
   return "\n" + table.take(2) +
          (rest > 0 ? fmt::format("  --json lists {} more.\n", counted(static_cast<int64_t>(rest), "side")) : "");

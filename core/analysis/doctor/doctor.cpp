@@ -21,21 +21,28 @@ bool follows_from(const Finding& mismatch, const Finding& later) {
   return later.time_ns >= mismatch.time_ns && without(united(later.culprits, later.suspects), involved).empty();
 }
 
+// One slip can close several cycles.
+bool is_same_knot(const Finding& first, const Finding& later) {
+  const std::vector<int> ranks = united(later.culprits, later.suspects);
+  return !later.cycle.empty() && without(ranks, united(first.culprits, first.suspects)).size() < ranks.size();
+}
+
 std::vector<Finding> findings_of(const doctor::Ledger& ledger, const doctor::Waits& waits) {
   std::vector<Finding> findings = mismatch_findings(ledger, waits);
-  const auto mismatches = std::ssize(findings);
-  for (const doctor::Root& root : waits.roots()) {
-    Finding found = root_finding(ledger, waits, root);
-    const auto cause = std::find_if(findings.begin(), findings.begin() + mismatches,
-                                    [&](const Finding& mismatch) { return follows_from(mismatch, found); });
-    if (cause == findings.begin() + mismatches) {
-      findings.push_back(std::move(found));
-    } else {
-      cause->blocked = without(united(cause->blocked, found.blocked), cause->culprits);
-      cause->waited_ns = std::max(cause->waited_ns, found.waited_ns);
+  const size_t mismatches = findings.size();
+  const auto add = [&](Finding found) {
+    for (size_t at = 0; at < findings.size(); ++at) {
+      Finding& cause = findings[at];
+      if (!(at < mismatches ? follows_from(cause, found) : is_same_knot(cause, found))) continue;
+      cause.blocked = without(united(cause.blocked, found.blocked), cause.culprits);
+      cause.waited_ns = std::max(cause.waited_ns, found.waited_ns);
+      return;
     }
-  }
-  for (const doctor::Cycle& cycle : waits.cycles()) findings.push_back(cycle_finding(ledger, waits, cycle));
+    findings.push_back(std::move(found));
+  };
+  for (const doctor::Root& root : waits.roots()) add(root_finding(ledger, waits, root));
+  for (const doctor::Cycle& cycle : waits.cycles()) add(cycle_finding(ledger, waits, cycle));
+  for (Finding& finding : findings) add_hint(ledger, finding);
   const auto gravity = [](const Finding& one) {
     return std::tuple(one.waited_ns < 0, one.certainty, one.kind, one.time_ns);
   };

@@ -18,7 +18,7 @@ double doubt(const Difference& difference, size_t odd_used, size_t usual_used) {
   // Hosts that run ahead stop at the same place in the program.
   const bool ran_ahead = difference.odd.size() > 1 || difference.usual.size() > 1;
   const bool level = odd.size() + usual_used == difference.usual.size();
-  return difference.at_end && ran_ahead && !level ? 2 : 0;
+  return difference.at_end && ran_ahead && !level ? 0.5 : 0;
 }
 
 }  // namespace
@@ -28,7 +28,7 @@ std::vector<Call> with_forecast(const std::vector<Call>& history, std::span<cons
   if (usual.size() >= kWanted) return {usual.begin(), usual.begin() + kWanted};
   std::vector<Call> calls = history;
   calls.insert(calls.end(), usual.begin(), usual.end());
-  size_t period = 0;
+  size_t period = history.empty() ? 0 : calls.size();  // nothing has repeated yet: the program may be in its first step
   for (size_t shift = 1, longest = 0; shift + longest < calls.size(); ++shift) {
     size_t run = 0;
     while (run + shift < calls.size() && agree(calls[calls.size() - 1 - run], calls[calls.size() - 1 - run - shift]))

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "core/analysis/doctor/findings.h"
+#include "core/analysis/doctor/habit.h"
 #include "core/analysis/doctor/phrases.h"
 
 namespace nccl_profiler::doctor {
@@ -39,6 +40,21 @@ void add_victims(Finding& finding, const Victims& victims) {
   if (victims.inferred)
     add_caveat(finding, Certainty::kHigh,
                "The GPUs' progress is not visible here, so the waits follow from calls and heartbeats alone.");
+}
+
+void add_hint(const Ledger& ledger, Finding& finding) {
+  if (finding.certainty == Certainty::kLow || finding.kind == FindingKind::kTransportStall) return;
+  std::vector<int> changed;
+  for (const int rank : finding.suspects) {
+    const RankLog& log = ledger.log(rank);
+    const std::vector<uint32_t> calls = log.hashes.oldest_first();
+    const Habit habit = habit_of(calls);
+    if (habit == Habit::kNone || log.has_hole(log.next_order - std::ssize(calls))) return;
+    if (habit == Habit::kBroken) changed.push_back(rank);
+  }
+  if (changed.size() != 1) return;
+  finding.advice = fmt::format("Start with rank {}: it alone left the pattern of calls that it repeated before. {}",
+                               changed[0], finding.advice);
 }
 
 void add_caveat(Finding& finding, Certainty at_most, std::string text) {

@@ -10,6 +10,9 @@ std::vector<Finding> mismatch_findings(const Ledger& ledger, const Waits& waits)
 Finding root_finding(const Ledger& ledger, const Waits& waits, const Root& root);
 Finding cycle_finding(const Ledger& ledger, const Waits& waits, const Cycle& cycle);
 
+// Where the application's calls are at fault and nobody is blamed, names the one suspect that has changed its habit.
+void add_hint(const Ledger& ledger, Finding& finding);
+
 std::vector<DoctorWarning> warnings_of(const Ledger& ledger, const Waits& waits, const std::vector<Finding>& findings);
 std::vector<std::string> unchecked_in(const Job& job);
 

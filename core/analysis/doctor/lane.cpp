@@ -189,19 +189,18 @@ Lane::Party Lane::find_places() {
   return placed;
 }
 
+// Calls whose round has gone by are dropped.
 bool Lane::find_place(Seat& seat, const Call& wanted) {
-  for (size_t at = 0; at < std::min(seat.calls().size(), kLookahead); ++at) {
-    const Call& call = seat.calls()[at];
+  for (size_t at = 0; at < std::min(seat.calls().size(), kLookahead);) {
+    const Call call = seat.calls()[at++];
     if (!same_op(call.op, wanted.op)) continue;
     if (call.seq < 0 || wanted.seq < 0)
-      return at == 0 && (call.seq == wanted.seq || (call.phase != Phase::kDone && wanted.phase != Phase::kDone));
+      return at == 1 && (call.seq == wanted.seq || (call.phase != Phase::kDone && wanted.phase != Phase::kDone));
     if (call.seq > wanted.seq) return false;
-    if (call.seq < wanted.seq) continue;
-    pop(seat, at);
-    return true;
+    pop(seat, call.seq == wanted.seq ? at - 1 : at);
+    if (call.seq == wanted.seq) return true;
+    at = 0;
   }
-  // Calls whose round has gone by would hold the seat back for ever.
-  while (!seat.empty() && same_op(next_call(&seat).op, wanted.op) && next_call(&seat).seq < wanted.seq) pop(seat, 1);
   return false;
 }
 
@@ -323,7 +322,10 @@ void Lane::take(const Party& taking, bool others_absent) {
                           [](const Attendee& attendee) { return attendee.call.unfinished(); }) &&
              std::all_of(meeting.absent.begin(), meeting.absent.end(), [](const Absentee& a) { return a.unsure; });
     });
-  if (worth_recording || (irregular && meetings_.size() < kMostIncomplete)) record(taking, others_absent);
+  // One trace that ends early must not crowd out the round that a further rank misses.
+  if (worth_recording ||
+      (irregular && (meetings_.size() < kMostIncomplete || taking.size() < meetings_.back().present.size())))
+    record(taking, others_absent);
   if (complete || (others_absent && !at_end_)) history_.add(first);
   ++round_;
   for (Seat* seat : taking) pop(*seat, 1);

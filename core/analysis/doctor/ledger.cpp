@@ -25,6 +25,13 @@ Phase phase_of(const Op& op) {
   }
 }
 
+uint32_t hash_of(const Call& call) {
+  uint64_t hash = call.count;
+  for (const int part : {call.comm, call.root, call.peer_rank, call.op.id() << 16 | call.dtype.id()})
+    hash = (hash + part) * 0x9e3779b97f4a7c15;
+  return hash >> 32;
+}
+
 }  // namespace
 
 Ledger::Ledger(const Job& job, int64_t stall_ns)
@@ -56,7 +63,10 @@ Lane& Ledger::pair_lane(int comm, int sender, int receiver) {
 
 void Ledger::add(const Launch& launch) {
   RankLog& log = logs_[launch.rank];
-  for (const Op& op : launch.ops) log.note_order(op.order);
+  for (const Op& op : launch.ops) {
+    // A pending Send or Recv without a peer has no place in any lane, so it is as good as lost.
+    if (!is_p2p(op.op) || op.peer >= 0 || op.connecting || !op.untimed.empty()) log.note_order(op.order);
+  }
   // The calls of a group that is still connecting have no kernel yet, and wait as one.
   const bool same_group = log.last.phase == Phase::kConnecting && launch.ops[0].connecting;
   const int64_t number = log.last.launch + (same_group ? 0 : 1);
@@ -66,6 +76,7 @@ void Ledger::add(const Launch& launch) {
     if (op.comm < 0 || op.comm_rank < 0 || op.comm_rank >= job_.comms[op.comm].size()) continue;
     log.last.launch = number;
     const Call& call = log.last = call_of(op, log);
+    log.hashes.add(hash_of(call));
     if (call.replayed && ignores_replays_) continue;
     if (!is_p2p(op.op)) {
       note_comm_order(op, log);

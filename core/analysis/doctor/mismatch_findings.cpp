@@ -71,8 +71,7 @@ std::string message_of(const Job& job, const Disagreement& disagreement, Finding
   const Side &usual = disagreement.sides[0], &odd = disagreement.sides[1];
   const std::string others = side_name(job, disagreement, 0), who = side_name(job, disagreement, 1);
   const size_t calls = disagreement.edit.calls;
-  const std::string more =
-      calls > 1 ? fmt::format(" and the {} after it", counted(static_cast<int64_t>(calls) - 1, "call")) : "";
+  const std::string more = calls > 1 ? fmt::format(" as the first of {} calls", calls) : "";
   switch (disagreement.edit.kind) {
     case Edit::Kind::kChanged:
       return changed_text(job, disagreement, kind);

@@ -155,6 +155,8 @@ class Inference {
         if (one.call.launch != held_[rank] || unrecorded.erase({one.lane, one.round}) == 0) continue;
         Meeting& meeting = meetings_.emplace_back(Meeting{.lane = one.lane, .round = one.round, .call = one.call});
         for (const auto& [member, call] : rounds_[{one.lane, one.round}]) meeting.present.push_back({member, *call});
+        for (const Seat& seat : one.lane->seats())
+          if (seat.log == nullptr) meeting.absent.push_back({seat.rank, true});
       }
     }
     for (Meeting& meeting : meetings_) {

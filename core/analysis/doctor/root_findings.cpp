@@ -105,8 +105,8 @@ class RootWriter {
     const Rank& rank = job_.ranks[ranks_[0]];
     const Call& queued = *waits_.first_enqueued(ranks_[0]);
     finding_.message =
-        fmt::format("{} {} alive and enqueued {}, but {} not start it in {}.", who_, form(ranks_, "is", "are"),
-                    call_on(job_, queued.view()), form(ranks_, "its GPU did", "their GPUs did"),
+        fmt::format("{} stayed alive and enqueued {}, but {} not start it in {}.", who_, call_on(job_, queued.view()),
+                    form(ranks_, "its GPU did", "their GPUs did"),
                     seconds_text(rank.last_ns - std::max(queued.call_ns, ledger_.log(ranks_[0]).last_end_ns)));
     finding_.message += " " + who_waits();
     finding_.advice = fmt::format(
@@ -132,7 +132,7 @@ class RootWriter {
           "check whether it ran out of data before the others.",
           ranks_[0]);
     } else {
-      finding_.message = fmt::format("{} {} alive but never called {}.", who_, form(ranks_, "is", "are"), missing);
+      finding_.message = fmt::format("{} stayed alive but never called {}.", who_, missing);
       finding_.advice = fmt::format(
           "See what its host is doing: on {}, run `py-spy dump --pid {}` or `gdb -p {}`. Look for a data loader, a "
           "lock, "
@@ -264,7 +264,7 @@ class RootWriter {
       finding_.kind = FindingKind::kUnmatchedP2p;
       add_caveat(finding_, Certainty::kLow, "The call is still connecting, and NCCL names no peer until that is done.");
     } else {
-      add_caveat(finding_, Certainty::kLow, "Their traces lack records at this point: see the warnings.");
+      add_caveat(finding_, Certainty::kLow, "Their traces are not complete at this point.");
     }
   }
 

@@ -62,6 +62,7 @@ Waits::Waits(const Ledger& ledger)
     return meeting.disagreement >= 0 && ages_[&meeting - meetings_.data()] >= ledger.stall_ns();
   });
   if (explained) std::erase_if(roots_, [](const Root& root) { return is_weak(root.cause); });
+  if (!explained && roots_.size() > 1) roots_.resize(1);
 }
 
 int64_t Waits::until_ns(int rank, const Call& call) const {
@@ -233,8 +234,11 @@ void Waits::find_roots() {
     if (sets.first.empty() && cause != Cause::kTransport) continue;
     Root& root = roots_.emplace_back(
         Root{cause, {sets.first.begin(), sets.first.end()}, {sets.second.begin(), sets.second.end()}});
+    const Call* unstarted = cause == Cause::kGpuIdle ? first_enqueued_[root.ranks[0]] : nullptr;
     const auto place = [&](int index) {
-      return std::pair(is_p2p(meetings_[index].call.op), meetings_[index].call.call_ns);
+      const Meeting& meeting = meetings_[index];
+      const bool elsewhere = unstarted != nullptr && call_in(meeting, root.ranks[0]) != unstarted;
+      return std::tuple(elsewhere, is_p2p(meeting.call.op), meeting.call.call_ns);
     };
     std::stable_sort(root.meetings.begin(), root.meetings.end(), [&](int a, int b) { return place(a) < place(b); });
   }
@@ -279,8 +283,11 @@ Cycle Waits::cycle_of(const std::vector<int>& nodes) const {
         link.ranks.push_back(rank);
     }
     std::sort(link.ranks.begin(), link.ranks.end());
-    for (const Absentee& absentee : meetings_[held].absent)
-      cycle.sure &= !absentee.unsure || !std::binary_search(link.ranks.begin(), link.ranks.end(), absentee.rank);
+    const auto unsure = [&](const Absentee& one) {
+      return one.unsure && std::binary_search(link.ranks.begin(), link.ranks.end(), one.rank);
+    };
+    cycle.sure &=
+        std::count_if(meetings_[held].absent.begin(), meetings_[held].absent.end(), unsure) < std::ssize(link.ranks);
     cycle.links.push_back(std::move(link));
   }
   return cycle;

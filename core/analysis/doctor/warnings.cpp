@@ -15,7 +15,7 @@ std::string_view unseen_reason(std::string_view reason) {
   if (reason == untimed::kAfterSelfSend) return "NCCL's stamps are stale after an all-to-all or a send to self";
   if (reason == untimed::kAfterGraphReplay) return "NCCL's stamps are stale after a graph replay";
   if (reason == untimed::kAfterBroadcast)
-    return "kernel events are off after a Broadcast; set NCCL_ALLGATHERV_ENABLE=0";
+    return "kernel events are off after a Broadcast, which NCCL_ALLGATHERV_ENABLE=0 avoids";
   return "NCCL's stamps could not be trusted";
 }
 
@@ -34,12 +34,7 @@ class WarningWriter {
     write_silent_ranks();
     if (!found_) write_comm_order();
     write_holes();
-    for (const auto& [reason, count] : ledger_.unseen()) {
-      add("progress_not_visible", {},
-          fmt::format("The progress of {} is not visible: {}. They are judged by calls and heartbeats alone, which do "
-                      "not show a hang that every rank has entered.",
-                      counted(count, "operation"), unseen_reason(reason.text())));
-    }
+    write_unseen();
     return std::move(warnings_);
   }
 
@@ -131,6 +126,21 @@ class WarningWriter {
                     job_.comms[fewer.to.comm].label, ranks_text(more.ranks)));
   }
 
+  void write_unseen() {
+    int64_t total = 0;
+    std::string reasons;
+    for (const auto& [name, count] : ledger_.unseen()) {
+      total += count;
+      const std::string_view reason = unseen_reason(name.text());
+      if (reasons.find(reason) == std::string::npos) reasons.append(reasons.empty() ? "" : "; ").append(reason);
+    }
+    if (total == 0) return;
+    add("progress_not_visible", {},
+        fmt::format("The progress of {} is not visible: {}. Calls and heartbeats alone do not show a hang that every "
+                    "rank has entered.",
+                    counted(total, "operation"), reasons));
+  }
+
   void write_holes() {
     const std::vector<int> left_out = left_out_ranks(job_);
     if (!left_out.empty())
@@ -148,8 +158,9 @@ class WarningWriter {
     const auto with_gaps = [&](bool rotated) {
       return ranks_where([&](int, const Rank& state) {
         return (!rotated && state.lost_records > 0) ||
-               std::any_of(state.gaps.begin(), state.gaps.end(),
-                           [&](const Gap& gap) { return (gap.reason == "rotated") == rotated; });
+               std::any_of(state.gaps.begin(), state.gaps.end(), [&](const Gap& gap) {
+                 return gap.reason != "unwritten" && (gap.reason == "rotated") == rotated;
+               });
       });
     };
     if (const std::vector<int> ranks = with_gaps(false); !ranks.empty())

@@ -1,0 +1,1 @@
+add_unit_tests(doctor nccl_profiler_core test_support)

@@ -1,0 +1,235 @@
+// Jobs that the stand-in cannot play: many ranks, long runs, lost records and buffered sends.
+#include "test/support/faults.h"
+#include "test/support/training.h"
+#include "test/unit/catch.h"
+#include "test/unit/doctor/examine.h"
+
+namespace nccl_profiler {
+namespace {
+
+using namespace sim;
+using Calls = std::vector<Call>;
+using Ranks = std::vector<int>;
+
+Scenario on_world(int ranks, int steps, Program program) {
+  Scenario scenario = training_job({.ranks = ranks, .steps = steps});
+  scenario.comms.resize(1);
+  scenario.program = std::move(program);
+  return scenario;
+}
+
+void three_calls(int /*rank*/, int /*step*/, Calls& calls) {
+  calls = {{.count = 4096}, {.count = 8192}, {.op = "AllGather", .count = 512}};
+}
+
+Finding only_finding(const Scenario& scenario, std::string_view kind, const Ranks& culprits) {
+  const Examination result = examine(scenario);
+  INFO(result.text);
+  REQUIRE(result.findings.size() == 1);
+  CHECK(kind_name(result.findings[0].kind) == kind);
+  CHECK(result.findings[0].culprits == culprits);
+  return result.findings[0];
+}
+
+Examination healthy(const Scenario& scenario) {
+  Examination result = examine(scenario);
+  INFO(result.text);
+  CHECK(result.findings.empty());
+  return result;
+}
+
+TEST_CASE("one odd rank of 128 is named wherever it sits") {
+  const int culprit = GENERATE(0, 116);
+  const Scenario scenario = on_world(128, 39, [&](int rank, int step, Calls& calls) {
+    calls = {{.count = rank == culprit && step == 38 ? 1025 : 262144}};
+  });
+  const Finding finding = only_finding(scenario, "count_mismatch", {culprit});
+  CHECK(finding.blocked.size() == 127);
+  CHECK(finding.call.seq == 38);
+  CHECK(finding.sides[0].before.size() == 3);
+}
+
+TEST_CASE("an even split blames nobody, and so do counts that all differ") {
+  const int sides = GENERATE(2, 64);
+  const Scenario scenario =
+      on_world(64, 1, [&](int rank, int, Calls& calls) { calls = {{.count = 100 + rank % sides}}; });
+  CHECK(only_finding(scenario, "count_mismatch", {}).suspects.size() == 64);
+}
+
+TEST_CASE("two odd ranks with counts of their own are one finding") {
+  const Scenario scenario =
+      on_world(8, 1, [](int rank, int, Calls& calls) { calls = {{.count = rank < 2 ? rank + 1 : 9}}; });
+  CHECK(only_finding(scenario, "count_mismatch", {0, 1}).sides.size() == 3);
+}
+
+TEST_CASE("a mismatch in every step of a long job is one finding that counts them") {
+  const Scenario scenario = on_world(4, 500, [](int rank, int step, Calls& calls) {
+    three_calls(rank, step, calls);
+    if (rank == 2) calls[1] = {.count = 8190, .fate = Fate::kGoesThrough};
+  });
+  const Finding finding = only_finding(scenario, "count_mismatch", {2});
+  CHECK(finding.occurrences == 500);
+  CHECK(finding.waited_ns == kAbsent);
+}
+
+TEST_CASE("a skip that NCCL lets through leaves no trail") {
+  const Scenario scenario = on_world(4, 300, [](int rank, int step, Calls& calls) {
+    three_calls(rank, step, calls);
+    if (rank == 1 && step == 100) calls.erase(calls.begin() + 1);
+    for (Call& call : calls) call.fate = Fate::kGoesThrough;
+  });
+  const Finding finding = only_finding(scenario, "missing_call", {1});
+  CHECK(finding.call.count == 8192);
+  CHECK(finding.call.seq == 201);
+}
+
+TEST_CASE("a host that waits for every call shows a skip by the pattern before it") {
+  const Scenario scenario = on_world(4, 4, [](int rank, int step, Calls& calls) {
+    three_calls(rank, step, calls);
+    if (rank == 3 && step == 3) calls.erase(calls.begin() + 1);
+    for (Call& call : calls) call.sync = true;
+  });
+  CHECK(only_finding(scenario, "missing_call", {3}).call.count == 8192);
+}
+
+TEST_CASE("a rank with one batch more than the others made an extra call") {
+  const Scenario scenario = on_world(4, 3, [](int rank, int step, Calls& calls) {
+    if (step < 2 || rank == 2) calls = {{}};
+  });
+  only_finding(scenario, "extra_call", {2});
+}
+
+TEST_CASE("a gap is no skipped call, and calls after it are still compared") {
+  Scenario scenario = on_world(4, 2000, three_calls);
+  scenario.lost = {{2, 100, GENERATE(1, 7, 5000)}};
+  CHECK(healthy(scenario).warns("lost_records"));
+  plant(scenario, Fault{"count_mismatch", 2, 1999, 1});
+  only_finding(scenario, "count_mismatch", {2});
+}
+
+TEST_CASE("traces that were rotated at different places are lined up again") {
+  Scenario scenario = on_world(6, 3000, three_calls);
+  scenario.rotated_ops = 8000;
+  CHECK(healthy(scenario).warns("rotated"));
+  plant(scenario, Fault{"skipped_call", 4, 2999, 0});
+  only_finding(scenario, "missing_call", {4});
+}
+
+TEST_CASE("a rank whose last records are lost is a suspect and no culprit") {
+  Scenario scenario = on_world(4, 5, three_calls);
+  plant(scenario, Fault{"transport_stall", 0, 4, 2});
+  scenario.lost = {{1, 13, 2}};
+  const Finding finding = only_finding(scenario, "missing_trace", {});
+  CHECK(finding.suspects == Ranks{1});
+  CHECK(finding.certainty == Certainty::kLow);
+}
+
+TEST_CASE("a rank that was told not to write is never a culprit") {
+  Scenario scenario = on_world(4, 5, three_calls);
+  scenario.left_out = {3};
+  CHECK(healthy(scenario).warns("ranks_left_out"));
+  plant(scenario, Fault{"dead_rank", 3, 4, 0});
+  CHECK(only_finding(scenario, "missing_trace", {}).suspects == Ranks{3});
+}
+
+TEST_CASE("a wait counts once it has lasted the stall time") {
+  Scenario scenario = on_world(4, 5, three_calls);
+  plant(scenario, Fault{GENERATE("stopped_host", "dead_rank", "gpu_not_started", "transport_stall"), 1, 4, 0});
+  scenario.ending = GENERATE(Ending::kKilled, Ending::kAborted, Ending::kAbortedStamped);
+  scenario.hang_ns = 9 * kSecond;
+  healthy(scenario);
+  scenario.hang_ns = 11 * kSecond;
+  CHECK(examine(scenario).findings.size() == 1);
+}
+
+TEST_CASE("a rank that has only just been released is not blamed for the wait before") {
+  Scenario scenario = on_world(3, 1, [](int rank, int, Calls& calls) {
+    if (rank > 0) calls = {{.comm = 1, .host_ns = rank == 2 ? 14 * kSecond : 0, .sync = true}};
+    if (rank < 2) calls.push_back({.host_ns = rank * 5 * kSecond});
+  });
+  scenario.comms = {{"A", {0, 1}}, {"B", {1, 2}}};
+
+  scenario.kill_ns = 16 * kSecond;
+  CHECK(healthy(scenario).warns("long_wait"));
+}
+
+TEST_CASE("GPUs that are all busy with the application's kernel are only a warning") {
+  Scenario scenario = on_world(4, 1, [](int, int, Calls& calls) { calls = {{}, {.compute_ns = 60 * kSecond}}; });
+  scenario.kill_ns = 30 * kSecond;
+  CHECK(healthy(scenario).warns("all_silent"));
+}
+
+TEST_CASE("a whole node that dies is one finding") {
+  Scenario scenario = training_job({.ranks = 32, .tensor = 4, .pipeline = 2});
+  for (int rank = 8; rank < 16; ++rank) plant(scenario, Fault{"dead_rank", rank, 5, 0});
+  CHECK(only_finding(scenario, "dead_rank", {8, 9, 10, 11, 12, 13, 14, 15}).message.find("node-001") !=
+        std::string::npos);
+}
+
+TEST_CASE("two faults are two findings, the one that hung the job first") {
+  Scenario scenario = training_job({.ranks = 16, .tensor = 4});
+  plant(scenario, Fault{"wrong_type", 2, 1, 1});
+  plant(scenario, Fault{"gpu_not_started", 13, 7, 1});
+  const Examination result = examine(scenario);
+  REQUIRE(result.findings.size() == 2);
+  CHECK(result.findings[0].culprits == Ranks{13});
+  CHECK(result.findings[1].culprits == Ranks{2});
+}
+
+TEST_CASE("in an all-to-all, the rank that disagrees with all its peers is the culprit") {
+  const Scenario scenario = on_world(4, 1, [](int rank, int, Calls& calls) {
+    for (int peer = 0; peer < 4; ++peer)
+      for (const char* op : {"Send", "Recv"})
+        calls.push_back({.op = op, .count = rank == 2 ? 9000 : 8000, .peer = peer, .grouped = true});
+  });
+  CHECK(only_finding(scenario, "count_mismatch", {2}).blocked == Ranks{0, 1, 3});
+}
+
+TEST_CASE("a pair is compared in count and type, but may be received as bytes") {
+  const auto pair = [](int64_t count, std::string_view dtype) {
+    return on_world(2, 1, [=](int rank, int, Calls& calls) {
+      calls = {rank == 0 ? Call{.op = "Send", .count = 4096, .peer = 1}
+                         : Call{.op = "Recv", .count = count, .dtype = dtype, .peer = 0}};
+    });
+  };
+  CHECK(only_finding(pair(4000, "float32"), "count_mismatch", {}).suspects == Ranks{0, 1});
+  only_finding(pair(4096, "int32"), "dtype_mismatch", {});
+  healthy(pair(4 * 4096, "uint8"));
+}
+
+TEST_CASE("a small Send that finishes without a Recv is found when the job ends") {
+  const Scenario scenario = on_world(2, 1, [](int rank, int, Calls& calls) {
+    if (rank == 0) calls = {{.op = "Send", .count = 8, .peer = 1}};
+    calls.emplace_back();
+  });
+  CHECK(only_finding(scenario, "unmatched_p2p", {1}).waited_ns == kAbsent);
+}
+
+TEST_CASE("of two ranks, the one that left its pattern is where to start") {
+  Scenario scenario = on_world(2, 20, three_calls);
+  plant(scenario, Fault{"count_mismatch", 1, 19, 1});
+  CHECK(only_finding(scenario, "count_mismatch", {}).advice.starts_with("Start with rank 1"));
+}
+
+TEST_CASE("a collective that never finishes connecting counts as made") {
+  const auto connecting = [](int absent) {
+    return on_world(3, 1, [=](int rank, int, Calls& calls) {
+      calls = {{.fate = rank == absent ? Fate::kHostStops : Fate::kConnecting}};
+    });
+  };
+  CHECK(only_finding(connecting(1), "missing_call", {1}).blocked == Ranks{0, 2});
+  CHECK(only_finding(connecting(-1), "transport_stall", {}).message.find("connecting") != std::string::npos);
+}
+
+TEST_CASE("a stall that NCCL hides is not passed as health") {
+  Scenario scenario = on_world(4, 6, three_calls);
+  scenario.stale_from_step = 2;
+  plant(scenario, Fault{"transport_stall", 1, 5, 0});
+  const Examination result = healthy(scenario);
+  CHECK(result.warns("all_silent"));
+  CHECK(result.warns("progress_not_visible"));
+  CHECK(result.verdict.ends_with("but the job stands still."));
+}
+
+}  // namespace
+}  // namespace nccl_profiler
