@@ -30,7 +30,8 @@ std::string plugin_folder() {
         fmt::format("{}: LD_LIBRARY_PATH cannot hold a path with ':' or ';'. Move the installation.", folder.string()));
   }
   throw InputError(
-      fmt::format("{} is neither in {} nor in ../lib/nccl-profiler from there. Install nccl-profiler again.",
+      fmt::format("{} is neither in {} nor in ../lib/nccl-profiler from there. Install nccl-profiler again; "
+                  "with pip, use --prefix in place of --target.",
                   kPluginFile, programs.string()));
 }
 

@@ -1,8 +1,10 @@
 #include "core/job/trace_cursor.h"
 
 #include <algorithm>
+#include <span>
 
 #include "core/job/piece_reader.h"
+#include "core/job/trace_folder.h"
 #include "core/trace/read/own_line.h"
 
 namespace nccl_profiler {
@@ -18,9 +20,13 @@ class TraceCursor : public OpCursor, TraceVisitor {
     const size_t chunk_bytes = std::clamp<size_t>((128 << 20) / placement_.job_ranks, 16 << 10, 256 << 10);
     const size_t before = out.size();
     out_ = &out;
+    growing_ = follow_ && may_grow();
     for (bool more = true; more && out.size() == before;) {
+      out.insert(out.end(), withheld_.begin(), withheld_.end());
+      withheld_.clear();
       more = reader_.read(writer().pieces, chunk_bytes, [&](const TextLine& line) { take(line); });
       release(!more);
+      if (growing_) withhold_open_kernels(out, before);
     }
     return out.size() > before;
   }
@@ -82,24 +88,46 @@ class TraceCursor : public OpCursor, TraceVisitor {
       return give(found->second);
     const auto pending = writer().pending.lower_bound(next_);
     const int64_t next_pending = pending == writer().pending.end() ? INT64_MAX : pending->first;
-    if (next_pending == next_) return !may_still_change(pending->second.op.call_ns) && give(pending->second);
+    if (next_pending == next_) return (!growing_ || is_left_behind(pending->second.op)) && give(pending->second);
     int64_t next_known = std::min(writer().finished.next(next_), next_pending);
     if (next_known == next_) {
       if (!no_more_lines && !unreadable_.contains(next_)) return false;
       next_known = next_ + 1;
-    } else if (next_known == INT64_MAX || (next_ >= writer().settled_calls && may_still_change(writer().last_ns))) {
+    } else if (next_known == INT64_MAX || (next_ >= writer().settled_calls && growing_)) {
       return false;
     }
     next_ = next_known;
     return true;
   }
 
-  bool may_still_change(int64_t since_ns) const {
-    constexpr int64_t kPatienceNs = 5'000'000'000;
-    if (!follow_ || writer().last_heartbeat.end) return false;
+  bool may_grow() const {
     const HeartbeatLine& beat = writer().last_heartbeat;
-    const int64_t wall_step_ns = beat.unix_ns >= 0 && beat.time_ns >= 0 ? beat.unix_ns - beat.time_ns : 0;
-    return std::max(unix_now_ns() - wall_step_ns, writer().last_ns) - since_ns < kPatienceNs;
+    return !beat.end && unix_now_ns() - (beat.unix_ns >= 0 ? beat.unix_ns : writer().last_ns) < kAbandonedNs;
+  }
+
+  // Giving a pending operation loses its times. So it is waited for, unless it holds up the figures of other streams.
+  bool is_left_behind(const Op& pending) const {
+    constexpr int64_t kPatienceNs = 15'000'000'000;
+    return writer().finished.highest() > pending.order && writer().last_ns - pending.call_ns >= kPatienceNs;
+  }
+
+  // The operations of one kernel go out together. Soon after one ends, each of the others has a line of some kind.
+  void withhold_open_kernels(std::vector<Op>& out, size_t from) {
+    constexpr int64_t kSettlingNs = 200'000'000;
+    constexpr int kPendingLookedAt = 64;
+    int64_t open_kernel = INT64_MAX;
+    const auto keep_open = [&](const Op& op) {
+      open_kernel = std::min(open_kernel, op.kernel < 0 ? INT64_MAX : op.kernel);
+    };
+    auto pending = writer().pending.lower_bound(next_);
+    for (int i = 0; i < kPendingLookedAt && pending != writer().pending.end(); ++i, ++pending)
+      keep_open(pending->second.op);
+    const auto fresh = out.begin() + static_cast<ptrdiff_t>(from);
+    for (const Op& op : std::span(fresh, out.end()))
+      if (std::max(op.call_ns, op.end_ns()) - op.clock_offset_ns > writer().last_ns - kSettlingNs) keep_open(op);
+    const auto first = std::find_if(fresh, out.end(), [&](const Op& op) { return op.kernel >= open_kernel; });
+    withheld_.assign(first, out.end());
+    out.erase(first, out.end());
   }
 
   bool give(LooseOp loose) {
@@ -111,6 +139,8 @@ class TraceCursor : public OpCursor, TraceVisitor {
   const Placement& placement_;
   PieceReader reader_;
   bool follow_;
+  bool growing_ = false;
+  std::vector<Op> withheld_;
   int64_t next_ = 0;
   int64_t clock_error_ns_ = 0;
   std::vector<Op> early_;  // a heap by `order`

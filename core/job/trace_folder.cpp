@@ -24,13 +24,38 @@ void list_files(const fs::path& path, std::set<fs::path>& seen, std::set<std::st
   if (error) damage.report(path.string() + ": skipped: " + error.message() + ". Make it readable if it holds traces.");
 }
 
-// Whether indices into `a` mean the same in `b`.
-bool same_shape(const Job& a, const Job& b) {
-  const auto same_rank = [](const Rank& x, const Rank& y) { return x.src == y.src && x.comms == y.comms; };
-  const auto same_comm = [](const Comm& x, const Comm& y) { return x.id == y.id && x.size() == y.size(); };
-  return a.id == b.id && std::equal(a.ranks.begin(), a.ranks.end(), b.ranks.begin(), b.ranks.end(), same_rank) &&
-         std::equal(a.comms.begin(), a.comms.end(), b.comms.begin(), b.comms.end(), same_comm);
-}
+// What a followed writer needs between refreshes.
+struct History {
+  WriterIndex retired;  // of its files that have gone
+  int64_t last_ns = kAbsent;
+  int64_t seen_unix_ns = kAbsent;
+  std::map<std::pair<uint64_t, int64_t>, size_t> comm_places;
+
+  // Keeps only what does not grow with the number of parts.
+  void retire(const WriterIndex& part) {
+    retired.merge(part);
+    retired.pieces.clear();
+    retired.displaced.clear();
+    for (CommIndex& comm : retired.comms) comm.samples = {}, comm.long_ops = {};
+    std::erase_if(retired.lost, [&](const LostLine& line) {
+      return line.records == 0 && retired.finished.holes({line.first_order, line.last_order}).empty();
+    });
+    retired.settle();
+  }
+
+  // The first time, there is only the host's word. It is as old as the scan took.
+  void note_sign_of_life(WriterIndex& writer, int64_t scan_began_ns) {
+    int64_t& unix_ns = writer.last_heartbeat.unix_ns;
+    const int64_t now = unix_now_ns();
+    if (last_ns == kAbsent) {
+      seen_unix_ns = std::min(now, (unix_ns >= 0 ? unix_ns : writer.last_ns) + (now - scan_began_ns));
+    } else if (writer.last_ns > last_ns) {
+      seen_unix_ns = now;
+    }
+    last_ns = writer.last_ns;
+    unix_ns = seen_unix_ns;
+  }
+};
 
 }  // namespace
 
@@ -41,12 +66,21 @@ struct TraceFolder::Contents {
   std::map<std::string, FileScan> files;
   std::map<std::string, WriterIndex> writers;
   std::map<std::string, Placement> placements;
+  std::map<std::string, History> histories;
+  size_t comms_seen = 0;
   std::vector<Job> jobs;
 
   void scan_files() {
     std::set<fs::path> seen;
     std::set<std::string> found;
     list_files(path, seen, found, damage);
+    std::erase_if(files, [&](const auto& entry) {
+      // A listing can fail for a moment, as on a shared file system.
+      std::error_code error;
+      if (found.contains(entry.first) || fs::exists(entry.first, error) || error) return false;
+      entry.second.for_each_writer([&](const WriterIndex& part) { histories[part.src].retire(part); });
+      return true;
+    });
     std::vector<FileScan*> scans;
     scans.reserve(found.size());
     for (const std::string& file : found) scans.push_back(&files.try_emplace(file, file, damage).first->second);
@@ -59,20 +93,47 @@ struct TraceFolder::Contents {
     });
   }
 
-  std::vector<Job> build_jobs() {
+  std::vector<const WriterIndex*> merge_files(int64_t scan_began_ns) {
     for (auto& [src, writer] : writers) writer = {};
     for (const auto& [name, file] : files)
       file.for_each_writer([&](const WriterIndex& part) { writers[part.src].merge(part); });
     if (!options.follow) files.clear();
     std::vector<const WriterIndex*> all;
     for (auto& [src, writer] : writers) {
+      if (writer.pieces.empty()) continue;  // all its files have gone
+      History* history = options.follow ? &histories[src] : nullptr;
+      if (history != nullptr && !history->retired.src.empty()) writer.merge(history->retired);
       writer.settle();
+      if (history != nullptr) history->note_sign_of_life(writer, scan_began_ns);
       all.push_back(&writer);
     }
-    std::vector<Job> built;
-    for (const WriterGroup& group : group_into_jobs(all))
-      built.push_back(build_job(group, options, placements, damage));
-    return built;
+    return all;
+  }
+
+  // Then a new communicator changes no index, and a Replay can go on.
+  void order_as_first_seen(std::vector<SharedComm>& comms) {
+    std::vector<std::pair<size_t, SharedComm>> placed;
+    for (SharedComm& comm : comms) {
+      size_t place = comms_seen++;
+      for (const Seat& seat : comm) {
+        const CommKey& key = seat.comm->line.key;
+        auto& places = histories[seat.writer->src].comm_places;
+        place = std::min(place, places.try_emplace({key.comm, key.comm_n}, place).first->second);
+      }
+      placed.emplace_back(place, std::move(comm));
+    }
+    std::stable_sort(placed.begin(), placed.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+    for (size_t i = 0; i < comms.size(); ++i) comms[i] = std::move(placed[i].second);
+  }
+
+  void refresh() {
+    const int64_t began_ns = unix_now_ns();
+    scan_files();
+    jobs.clear();
+    for (WriterGroup& group : group_into_jobs(merge_files(began_ns))) {
+      if (options.follow) order_as_first_seen(group.comms);
+      jobs.push_back(build_job(group, options, placements, damage));
+    }
   }
 };
 
@@ -91,17 +152,6 @@ TraceFolder::~TraceFolder() = default;
 
 std::vector<Job>& TraceFolder::jobs() { return contents_->jobs; }
 
-bool TraceFolder::refresh() {
-  contents_->scan_files();
-  std::vector<Job> built = contents_->build_jobs();
-  std::vector<Job>& jobs = contents_->jobs;
-  const bool changed = !std::equal(jobs.begin(), jobs.end(), built.begin(), built.end(), same_shape);
-  if (changed) {
-    jobs = std::move(built);
-  } else {
-    std::move(built.begin(), built.end(), jobs.begin());
-  }
-  return changed;
-}
+void TraceFolder::refresh() { contents_->refresh(); }
 
 }  // namespace nccl_profiler

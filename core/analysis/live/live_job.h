@@ -1,0 +1,54 @@
+// One job as it is followed: what `top` shows and `metrics` exports.
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "core/analysis/live/lateness.h"
+#include "core/analysis/live/live_totals.h"
+#include "core/analysis/live/stuck.h"
+
+namespace nccl_profiler {
+
+struct LiveStatus {
+  bool running = false;
+  bool ended = false;             // every rank exited in an orderly way
+  int64_t silence_ns = 0;         // since the last sign of life
+  std::vector<int> silent_ranks;  // have not exited, and have stopped writing while others go on
+  std::vector<StuckCall> stuck;
+  StragglerVerdict lateness;
+  int64_t queued_ops = 0;         // for as long as would make a running one stuck
+  bool progress_unknown = false;  // of some operations, so that a hang in them cannot be seen
+
+  std::string_view state() const { return running ? "running" : ended ? "ended" : "silent"; }
+};
+
+class LiveJob {
+ public:
+  LiveJob(int64_t window_ns, int64_t stall_ns) : stall_ns_(stall_ns), totals_(window_ns) {}
+
+  // Takes the job as its folder now has it, and counts what is new. `may_wait`: there will be another update.
+  void update(const Job& latest, bool may_wait, const Progress& progress);
+
+  const Job& job() const { return job_; }
+  const LiveTotals& totals() const { return totals_; }
+  const LiveStatus& status() const { return status_; }
+
+ private:
+  bool waits_for_members();
+  bool replay_fits() const;
+  void play(const Progress& progress);
+
+  int64_t stall_ns_;
+  Job job_;
+  Job played_;  // as the replay knows it
+  LiveStatus status_;
+  LiveTotals totals_;
+  std::unique_ptr<Lateness> lateness_;
+  std::unique_ptr<Replay> replay_;
+  bool finished_ = false;
+  int64_t waiting_since_ns_ = kAbsent;
+};
+
+}  // namespace nccl_profiler

@@ -1,0 +1,94 @@
+#include <fmt/core.h>
+
+#include <thread>
+
+#include "core/cli/console.h"
+#include "core/cli/live_input.h"
+#include "core/cli/screen.h"
+#include "core/text/words.h"
+#include "nccl_profiler/reader.h"
+
+namespace nccl_profiler {
+namespace {
+
+class TopCommand : public Command {
+ public:
+  std::vector<Flag> flags() override {
+    return input_.flags(
+        {{"--every", &every_s_, "Update this often (default: 1 on a terminal, else print once)", "SECONDS"},
+         {"--once", &once_, "Print once, also on a terminal"},
+         {"--window", &window_s_, "Rates are averages over this long", "SECONDS"},
+         {"--json", &json_, "Print one JSON object a line, for each update"}});
+  }
+
+  int run() override {
+    if (once_ && every_s_ != 0) throw InputError("--once and --every contradict each other. Give one of them.");
+    const bool on_screen = Screen::available() && !once_ && !json_;
+    const auto interval = checked_seconds(every_s_ == 0 ? 1 : every_s_, "--every");
+    const FollowOptions options{.window_ns = checked_seconds(window_s_, "--window").count(),
+                                .once = !on_screen && every_s_ == 0};
+    on_screen ? show_on_screen(options, interval) : print_frames(options, interval);
+    return kExitFine;
+  }
+
+ private:
+  void print_frames(const FollowOptions& options, std::chrono::nanoseconds interval) const {
+    for (Follower follower = input_.follow(options);; follower.update()) {
+      std::string out;
+      if (json_) {
+        out = top_json(follower.jobs());
+      } else {
+        if (!options.once) out = fmt::format("--- {}\n", time_text(unix_now_ns()));
+        for (const FrameLine& line : top_frame(follower.jobs(), input_.path(), {})) out += line.text + '\n';
+      }
+      print(out);
+      if (options.once) return;
+      std::this_thread::sleep_for(interval);
+    }
+  }
+
+  void show_on_screen(FollowOptions options, std::chrono::nanoseconds interval) const {
+    std::vector<std::string> warnings;
+    options.folder.warn = [&](std::string_view text) { warnings.emplace_back(text); };
+    Follower follower = input_.follow(options);
+    {
+      Screen screen;
+      for (auto event = Screen::Event::kTimeUp; event != Screen::Event::kQuit;) {
+        const auto deadline = std::chrono::steady_clock::now() + interval;
+        do {
+          screen.draw(frame(follower, warnings));
+          event = screen.wait_until(deadline);
+        } while (event == Screen::Event::kRedraw);
+        if (event == Screen::Event::kTimeUp) follower.update();
+      }
+    }
+    for (const std::string& warning : warnings) warn(warning);
+  }
+
+  std::vector<FrameLine> frame(const Follower& follower, const std::vector<std::string>& warnings) const {
+    constexpr size_t kHeightForFooter = 10;
+    const FrameSize size = Screen::size();
+    if (size.height < kHeightForFooter) return top_frame(follower.jobs(), input_.path(), size);
+    std::vector<FrameLine> lines = top_frame(follower.jobs(), input_.path(), {size.width, size.height - 1});
+    lines.resize(size.height - 1);
+    const std::string note = warnings.empty() ? fmt::format("Rates are over the last {} s.", window_s_)
+                                              : "Warning: " + printable(warnings.back());
+    lines.push_back({clipped("q quits. " + note, size.width)});
+    return lines;
+  }
+
+  LiveInput input_;
+  double every_s_ = 0;
+  double window_s_ = 10;
+  bool once_ = false;
+  bool json_ = false;
+};
+
+const bool kRegistered =
+    register_command<TopCommand>({.position = 100,
+                                  .name = "top",
+                                  .summary = "Watch running jobs: rates, who is late now, and what is stuck",
+                                  .examples = {"top nccl-traces", "top nccl-traces --every 60 >> top.log"}});
+
+}  // namespace
+}  // namespace nccl_profiler
