@@ -1,0 +1,134 @@
+"""The three ways of installing. Each builds a copy of the source, deletes it, and then traces the example job."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import BUILD, ROOT, sanitizer_runtimes
+
+pytestmark = [pytest.mark.heavy, pytest.mark.nccl(min="2.27", once=True)]
+
+# What the manylinux standard lets a program expect.
+ON_EVERY_LINUX = re.compile(r"(libc|libm|libdl|librt|libpthread|libgcc_s|libstdc\+\+|libz|ld-linux.*)\.so\.\d+")
+READER_PROJECT = """cmake_minimum_required(VERSION 3.25)
+project(count_ops CXX)
+"""
+
+
+def call(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+class Source:
+    """A copy of the source. Each way builds in its `build/`, so that ccache sees equal paths and compiles once."""
+
+    def __init__(self, folder):
+        self.path = folder / "source"
+        shutil.copytree(ROOT, self.path, ignore=shutil.ignore_patterns(".*", "build", "build-*", "dist", "test"))
+        self.env = {
+            **os.environ,
+            "CMAKE_ARGS": "-DNCCL_PROFILER_WERROR=ON",
+            "CMAKE_GENERATOR": "Ninja",
+            "SKBUILD_BUILD_DIR": "build",
+            "TMPDIR": str(folder),
+            "CCACHE_BASEDIR": str(folder),
+            **({"CMAKE_CXX_COMPILER_LAUNCHER": "ccache"} if shutil.which("ccache") else {}),
+        }
+
+    def call(self, *command):
+        return call(*command, cwd=self.path, env=self.env)
+
+    def delete(self):
+        shutil.rmtree(self.path)
+
+
+@pytest.fixture
+def source(tmp_path):
+    if sanitizer_runtimes():
+        pytest.skip("an installation is never sanitized")
+    return Source(tmp_path)
+
+
+@pytest.fixture
+def traces_the_example(run_job, tmp_path):
+    def check(prefix, command=None):
+        command = command or prefix / "bin" / "nccl-profiler"
+        for program in (command, prefix / "lib" / "nccl-profiler" / "libnccl-profiler.so"):
+            for name, found in re.findall(r"(\S+) => (.*?)(?: \(0x\w+\))?$", call("ldd", program.resolve()), re.M):
+                assert ON_EVERY_LINUX.fullmatch(name) or prefix in Path(found).resolve().parents, (name, found)
+        # NCCL would load a plugin from lib/ unasked, and the job would load what lies beside the plugin.
+        assert not list((prefix / "lib").glob("libnccl-profiler*"))
+        assert [path.name for path in (prefix / "lib" / "nccl-profiler").glob("*.so*")] == ["libnccl-profiler.so"]
+        for file in ("nccl-profiler/alerts.yml", "nccl-profiler/spark_summary.py", "doc/nccl-profiler/LICENSE"):
+            assert (prefix / "share" / file).is_file()
+
+        example = [BUILD / "example-training", tmp_path / "nccl-id", "--steps", 20, "--slow-rank", 2, "--slow-ms", 100]
+        job = run_job(example, ranks=4, plugin=False, wrapper=[command, "run", "--"])
+        assert json.loads(call(command, "summary", job.traces, "--json"))["ops"] == len(job.truth()) > 0
+        assert json.loads(call(command, "stragglers", job.traces, "--json"))["stragglers"][0]["rank"] == 2
+        return job
+
+    return check
+
+
+def new_environment(path):
+    call(sys.executable, "-m", "venv", "--without-pip", path)
+    return path
+
+
+def example(language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / "install.md").read_text(), re.S)[1]
+
+
+def test_cmake_installs_into_a_prefix_that_can_be_moved(source, traces_the_example, tmp_path):
+    source.call("cmake", "-S", ".", "-B", "build", source.env["CMAKE_ARGS"])
+    source.call("cmake", "--build", "build", "--parallel", os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", os.cpu_count()))
+    source.call("cmake", "--install", "build", "--prefix", tmp_path / "first")
+    source.delete()
+    prefix = (tmp_path / "first").rename(tmp_path / "moved here")
+    job = traces_the_example(prefix)
+
+    project = tmp_path / "reader"
+    project.mkdir()
+    (project / "CMakeLists.txt").write_text(READER_PROJECT + example("cmake"))
+    (project / "count_ops.cpp").write_text(example("cpp"))
+    call("cmake", "-S", project, "-B", project / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    call("cmake", "--build", project / "build")
+    assert int(call(project / "build" / "count_ops", *job.traces.iterdir())) == len(job.truth())
+
+
+def test_a_wheel_says_what_it_needs_and_uninstalls_whole(source, traces_the_example, suite_python, tmp_path):
+    python = suite_python("install")
+    source.env["PATH"] = f"{python.parent}:{os.environ['PATH']}"
+    wheel = Path(source.call("scripts/build_wheel.sh", tmp_path / "dist", "--no-build-isolation").strip())
+    source.delete()
+    prefix = new_environment(tmp_path / "venv")
+    pip = [python, "-m", "pip", "--python", prefix / "bin" / "python"]
+    call(*pip, "install", "--no-index", wheel)
+    link = tmp_path / "nccl-profiler"  # as pipx makes one
+    link.symlink_to(prefix / "bin" / "nccl-profiler")
+    traces_the_example(prefix, link)
+
+    tagged = int(re.search(r"-py3-none-manylinux_2_(\d+)_", wheel.name)[1])
+    programs = [link, *(prefix / "lib" / "nccl-profiler").rglob("*.so*")]
+    assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", call("readelf", "--version-info", *programs)))) <= tagged
+    call(*pip, "uninstall", "--yes", "nccl-profiler")
+    assert not [path for path in prefix.rglob("*") if path.is_file() and "nccl" in str(path.relative_to(prefix))]
+
+
+def test_pip_installs_from_a_git_url(source, traces_the_example, suite_python, tmp_path):
+    source.call("git", "init")
+    source.call("git", "add", ".")
+    source.call("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--no-gpg-sign", "-m", "A")
+    prefix = new_environment(tmp_path / "venv")
+    pip = [suite_python("install"), "-m", "pip", "--python", prefix / "bin" / "python"]
+    call(*pip, "install", "--no-cache-dir", f"git+{source.path.as_uri()}", cwd=tmp_path, env=source.env)
+    source.delete()
+    traces_the_example(prefix)
