@@ -59,7 +59,7 @@ class MetricsCommand : public Command {
   int most_ranks_ = 1024;
 };
 
-const bool kRegistered = register_command<MetricsCommand>(
+const bool kMetricsRegistered = register_command<MetricsCommand>(
     {.position = 110,
      .name = "metrics",
      .summary = "Prometheus metrics, once or kept fresh for node_exporter",

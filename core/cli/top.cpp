@@ -84,7 +84,7 @@ class TopCommand : public Command {
   bool json_ = false;
 };
 
-const bool kRegistered =
+const bool kTopRegistered =
     register_command<TopCommand>({.position = 100,
                                   .name = "top",
                                   .summary = "Watch running jobs: rates, who is late now, and what is stuck",
