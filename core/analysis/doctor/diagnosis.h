@@ -65,6 +65,7 @@ struct Finding {
   CallView call;                // where it shows
   int64_t time_ns = kAbsent;    // when that call was first made, on the job's clock
   int64_t waited_ns = kAbsent;  // the longest wait that it caused; absent if it hung nothing
+  bool wait_seen = false;       // on a GPU; else it follows from calls and heartbeats
   int64_t occurrences = 1;
   std::string message;  // what is wrong, in whole sentences
   std::string advice;   // what to look at next

@@ -36,6 +36,7 @@ std::vector<Finding> findings_of(const doctor::Ledger& ledger, const doctor::Wai
       if (!(at < mismatches ? follows_from(cause, found) : is_same_knot(cause, found))) continue;
       cause.blocked = without(united(cause.blocked, found.blocked), cause.culprits);
       cause.waited_ns = std::max(cause.waited_ns, found.waited_ns);
+      cause.wait_seen |= found.wait_seen;
       return;
     }
     findings.push_back(std::move(found));
@@ -74,11 +75,9 @@ std::string verdict_of(const Job& job, const Diagnosis& diagnosis) {
                        counted(traced, "rank"), but);
   }
   const Finding& first = diagnosis.findings[0];
-  std::string text = fmt::format("{}: {}",
-                                 first.waited_ns < 0 ? "Fault"
-                                 : job.is_live()     ? "The job hangs"
-                                                     : "The job hung",
-                                 kKinds[static_cast<size_t>(first.kind)]);
+  const char* hang = !first.wait_seen ? "The job seems stuck" : job.is_live() ? "The job hangs" : "The job hung";
+  std::string text =
+      fmt::format("{}: {}", first.waited_ns < 0 ? "Fault" : hang, kKinds[static_cast<size_t>(first.kind)]);
   if (!first.culprits.empty()) {
     text += fmt::format(". Culprit: {}", doctor::placed_ranks(job, first.culprits));
   } else if (!first.suspects.empty()) {

@@ -18,7 +18,7 @@ std::vector<Side> sides_of(const Ledger& ledger, const Meeting& meeting, const s
     side->ranks.push_back(rank);
   };
   for (const auto& [rank, call] : meeting.present) add(rank, state_text(call), call.view());
-  for (const auto& [rank, unsure] : meeting.absent) {
+  for (const auto& [rank, unsure, moved_on] : meeting.absent) {
     const bool traced = rank >= 0 && ledger.job().ranks[rank].traced;
     add(rank, !traced ? "no trace" : unsure ? "not in its trace" : "not called", {.comm = meeting.call.comm});
   }
@@ -34,6 +34,7 @@ void add_victims(Finding& finding, const Victims& victims) {
   finding.blocked = without(victims.ranks, finding.culprits);
   finding.waited_ns = victims.waited_ns;
   if (victims.waited_ns < 0) return;
+  finding.wait_seen = !victims.inferred;
   if (victims.aborted)
     finding.message +=
         fmt::format(" The wait was aborted after {}, as a watchdog does.", seconds_text(victims.waited_ns));

@@ -122,7 +122,8 @@ void Lane::add(size_t index, const Call& call) {
     seat.left_behind = false;
     seat.adrift = true;
     for (Meeting& meeting : meetings_)
-      for (Absentee& absentee : meeting.absent) absentee.unsure |= absentee.rank == seat.rank;
+      for (Absentee& absentee : meeting.absent)
+        if (absentee.rank == seat.rank) absentee.unsure = absentee.moved_on = true;
   }
   seat.enqueued = call;
   if (call.phase == Phase::kDone) seat.finished = call;
@@ -320,7 +321,7 @@ void Lane::take(const Party& taking, bool others_absent) {
     std::erase_if(meetings_, [](const Meeting& meeting) {
       return std::none_of(meeting.present.begin(), meeting.present.end(),
                           [](const Attendee& attendee) { return attendee.call.unfinished(); }) &&
-             std::all_of(meeting.absent.begin(), meeting.absent.end(), [](const Absentee& a) { return a.unsure; });
+             std::all_of(meeting.absent.begin(), meeting.absent.end(), [](const Absentee& a) { return a.moved_on; });
     });
   // One trace that ends early must not crowd out the round that a further rank misses.
   if (worth_recording ||
@@ -341,7 +342,8 @@ void Lane::record(const Party& taking, bool others_absent) {
   }
   for (const Seat& seat : seats_) {
     if (taken[&seat - seats_.data()] || (seat.log != nullptr && !others_absent)) continue;
-    meeting.absent.push_back({seat.rank, seat.log == nullptr || !seat.empty() || seat.log->has_hole(seat.last_order)});
+    const bool unsure = seat.log == nullptr || !seat.empty() || seat.log->has_hole(seat.last_order);
+    meeting.absent.push_back({seat.rank, unsure, !seat.empty()});
   }
   meetings_.push_back(std::move(meeting));
 }

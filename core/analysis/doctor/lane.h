@@ -18,7 +18,8 @@ struct Attendee {
 
 struct Absentee {
   int rank = kNoRank;
-  bool unsure = false;  // the call may be missing from the trace only
+  bool unsure = false;    // the call may be missing from the trace only
+  bool moved_on = false;  // the trace has later ones
 };
 
 // One round that did not plainly finish.

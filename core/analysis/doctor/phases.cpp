@@ -25,7 +25,11 @@ class Inference {
     if (meetings_.empty()) return {};
     for (Meeting& meeting : meetings_) correct(meeting);
     gather_unseen();
-    for (const Meeting& meeting : meetings_) hold_attendees(meeting);
+    for (const Meeting& meeting : meetings_) hold_attendees(meeting, false);
+    spread();
+    // Before a rank is taken for idle, allow that it waits for a call that is lost from another's trace.
+    if (!awaited_ranks().empty())
+      for (const Meeting& meeting : meetings_) hold_attendees(meeting, true);
     spread();
     for (const int rank : awaited_ranks()) doubt_last_call(rank);
     spread();
@@ -82,9 +86,15 @@ class Inference {
     newly_held_.push_back(rank);
   }
 
-  void hold_attendees(const Meeting& meeting) {
-    const bool lacks_one = std::any_of(meeting.absent.begin(), meeting.absent.end(),
-                                       [&](const Absentee& a) { return surely_absent(a); }) ||
+  bool lacks_a_call(const Meeting& meeting, bool or_may_lack) const {
+    return std::any_of(meeting.absent.begin(), meeting.absent.end(), [&](const Absentee& one) {
+      if (!or_may_lack) return surely_absent(one);
+      return one.rank >= 0 && job_.ranks[one.rank].traced && !one.moved_on && !outlived_[one.rank];
+    });
+  }
+
+  void hold_attendees(const Meeting& meeting, bool if_in_doubt) {
+    const bool lacks_one = lacks_a_call(meeting, if_in_doubt) ||
                            std::any_of(meeting.present.begin(), meeting.present.end(),
                                        [](const Attendee& attendee) { return attendee.call.unfinished(); });
     for (const auto& [rank, call] : meeting.present) {
@@ -160,14 +170,14 @@ class Inference {
       }
     }
     for (Meeting& meeting : meetings_) {
-      const bool stuck = stuck_.contains({meeting.lane, meeting.round});
+      const bool stuck = stuck_.contains({meeting.lane, meeting.round}), lacks_one = lacks_a_call(meeting, false);
       for (auto& [rank, call] : meeting.present) {
         if (call.phase != Phase::kUnknown) continue;
         const bool open = stuck && may_be_open(rank, call) && call.launch >= held_[rank];
         call.phase = !open ? Phase::kDone : call.launch == held_[rank] ? Phase::kStarted : Phase::kEnqueued;
         call.inferred = true;
         // The wait shows only once the host has stopped calling.
-        const Call& last = meeting.absent.empty() ? ledger_.log(rank).last : meeting.lane->seat_of(rank)->enqueued;
+        const Call& last = lacks_one ? meeting.lane->seat_of(rank)->enqueued : ledger_.log(rank).last;
         call.start_ns = std::max(call.call_ns, last.call_ns);
       }
     }

@@ -51,6 +51,7 @@ class RootWriter {
         write_extra();
         break;
       case Cause::kTransport:
+      case Cause::kUnseenStall:
         write_stall();
         break;
       default:
@@ -178,10 +179,10 @@ class RootWriter {
       if (meeting_.lane == nullptr)
         add_caveat(finding_, Certainty::kMedium,
                    "NCCL names no peer while it connects, so Sends and Recvs that do not pair up would look the same.");
-    } else if (inferred_) {
+    } else if (root_.cause == Cause::kUnseenStall) {
       finding_.suspects = waiters_;
       finding_.message = fmt::format(
-          "{} called {} with the same arguments and then made no progress, while others wait for them.", who, call());
+          "{} got as far as {} and no further, while others wait for them. The arguments agree.", who, call());
       finding_.advice = "Check the network between these ranks and their GPUs, and take a stack dump of one of them.";
       add_caveat(finding_, Certainty::kLow,
                  "A frozen GPU among them, or hosts that all stopped after the call, would look the same.");

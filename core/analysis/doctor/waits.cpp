@@ -9,7 +9,7 @@ constexpr size_t kMostCycles = 8;
 
 bool is_root(Cause cause) { return cause < Cause::kWaits; }
 // These rest on what the traces lack, so any other root explains a hang better.
-bool is_weak(Cause cause) { return cause == Cause::kNoTrace || cause == Cause::kHidden; }
+bool is_weak(Cause cause) { return cause >= Cause::kNoTrace && cause <= Cause::kUnseenStall; }
 
 }  // namespace
 
@@ -145,7 +145,8 @@ void Waits::examine(int index) {
   const Meeting& meeting = meetings_[index];
   if (ages_[index] < 0 || meeting.disagreement >= 0) return;
   auto& holders = holders_[index];
-  for (const auto& [rank, unsure] : meeting.absent) holders.emplace_back(rank, cause_of(index, rank, true, unsure));
+  for (const Absentee& one : meeting.absent)
+    holders.emplace_back(one.rank, cause_of(index, one.rank, true, one.unsure));
   for (const auto& [rank, call] : meeting.present) {
     if (call.phase == Phase::kEnqueued) {
       holders.emplace_back(rank, cause_of(index, rank, false, false));
@@ -204,7 +205,12 @@ void Waits::find_roots() {
                        std::count(first_enqueued_.begin(), first_enqueued_.end(), nullptr) == std::ssize(job_.ranks);
 
   std::map<Cause, std::pair<std::set<int>, std::set<int>>> found;
-  for (const int index : stalled) found[Cause::kTransport].second.insert(index);
+  for (const int index : stalled) {
+    const std::vector<Attendee>& present = meetings_[index].present;
+    const bool seen = std::any_of(present.begin(), present.end(),
+                                  [](const Attendee& one) { return one.call.waits() && !one.call.inferred; });
+    found[seen ? Cause::kTransport : Cause::kUnseenStall].second.insert(index);
+  }
   for (int index = 0; index < std::ssize(meetings_); ++index) {
     const Meeting& meeting = meetings_[index];
     if (at_rest && is_abandoned(meeting)) {
@@ -231,7 +237,7 @@ void Waits::find_roots() {
   std::set<int> named;
   for (auto& [cause, sets] : found) {
     std::erase_if(sets.first, [&](int rank) { return !named.insert(rank).second; });
-    if (sets.first.empty() && cause != Cause::kTransport) continue;
+    if (sets.first.empty() && cause != Cause::kTransport && cause != Cause::kUnseenStall) continue;
     Root& root = roots_.emplace_back(
         Root{cause, {sets.first.begin(), sets.first.end()}, {sets.second.begin(), sets.second.end()}});
     const Call* unstarted = cause == Cause::kGpuIdle ? first_enqueued_[root.ranks[0]] : nullptr;

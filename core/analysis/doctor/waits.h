@@ -18,6 +18,7 @@ enum class Cause : uint8_t {
   kTransport,    // every member started
   kNoTrace,      // it has no trace
   kHidden,       // its trace does not tell
+  kUnseenStall,  // every member called, and none is seen to get further
   kWaits,        // it waits in turn: no root
   kRecent,       // it has not held the meeting up for long: no root
 };

@@ -165,6 +165,8 @@ std::vector<std::string_view> fitting_kinds(const RandomJob& job) {
   if (job.eager && is_one_of(kind, {"order_mismatch", "skipped_call", "extra_call"}))
     return {"order_mismatch", "missing_call",   "extra_call", "op_mismatch",
             "count_mismatch", "dtype_mismatch", "deadlock"};
+  // A rank that skips the last call of a step has, as the others see it, begun a step too many.
+  if (kind == "skipped_call" && job.call.comm == 0) return {"missing_call", "extra_call"};
   if (kind == "skipped_call") return {"missing_call"};
   return {kind};
 }
@@ -185,7 +187,7 @@ void check_jobs(int first_seed, int count) {
     CHECK(result.findings.size() <= 1);
     for (const Finding& finding : result.findings) {
       CHECK((finding.culprits.empty() || (finding.culprits == planted && job.fault.kind != "transport_stall")));
-      CHECK((finding.waited_ns < 0 || result.outcome.hung));
+      CHECK((!finding.wait_seen || result.outcome.hung));
       if (finding.advice.starts_with("Start with"))
         CHECK(finding.advice.starts_with("Start with rank " + std::to_string(job.fault.rank) + ":"));
       if (finding.culprits.empty() && finding.certainty == Certainty::kHigh &&
@@ -212,7 +214,10 @@ void check_jobs(int first_seed, int count) {
 
 TEST_CASE("the culprit of a random job is exact, and nobody else is accused") { check_jobs(1, 200); }
 TEST_CASE("the same holds over a thousand more jobs", "[.][thousand]") {
-  check_jobs(1001, getenv("MANY") ? atoi(getenv("MANY")) : 1000);
+  const char* seeds = getenv("NCCL_PROFILER_TEST_SEEDS");  // FIRST,COUNT
+  int first = 1001, count = 1000;
+  if (seeds != nullptr) REQUIRE(sscanf(seeds, "%d,%d", &first, &count) == 2);
+  check_jobs(first, count);
 }
 
 }  // namespace
