@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <charconv>
 #include <cstring>
 #include <memory>
 
@@ -15,6 +16,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kEachByte = 0x0101010101010101;
 
+constexpr uint64_t kScatterBits = 0x9e3779b97f4a7c15;
 constexpr uint64_t kHighBits = kEachByte * 0x80;
 
 uint64_t load(const char* at) {
@@ -23,10 +25,17 @@ uint64_t load(const char* at) {
   return block;
 }
 
-// The high bit of each byte from `low` to `high`, both under 0x80.
-constexpr uint64_t bytes_within(uint64_t block, uint8_t low, uint8_t high) {
-  const uint64_t seven_bits = block & ~kHighBits;
-  return (seven_bits + kEachByte * (0x80 - low)) & ~(seven_bits + kEachByte * (0x7f - high)) & ~block & kHighBits;
+// How many bytes come before the first that ends a plain word: a quote, a backslash, a space, a control or a non-ASCII
+// one.
+constexpr int plain_bytes(uint64_t block) {
+  return std::countr_zero(((block - kEachByte * '#') | ((block ^ kEachByte * '\\') - kEachByte) | block) & kHighBits) /
+         8;
+}
+
+// The high bit of each such byte.
+constexpr uint64_t other_than_digits(uint64_t block) {
+  block ^= kEachByte * '0';
+  return ((block + kEachByte * 0x76) | block) & kHighBits;
 }
 
 constexpr uint32_t eight_digits(uint64_t block) {
@@ -57,27 +66,27 @@ class Scanner {
   [[gnu::always_inline]] void word(const char (&key)[N], std::string_view& out) {
     if (!skip(key)) return;
     const char* first = at_;
-    for (int count = 8; count == 8 && at_ < end_; at_ += count) {
-      const uint64_t block = load(at_);
-      count = std::countr_zero(~(bytes_within(block, '#', '[') | bytes_within(block, ']', '~')) & kHighBits) / 8;
-    }
+    for (int count = 8; count == 8 && at_ < end_; at_ += count) count = plain_bytes(load(at_));
     out = {first, static_cast<size_t>(at_ - first)};
     ok_ &= skip("\"");
   }
 
+  // Sixteen digits. A file holds few different ones, so they are remembered.
   [[gnu::always_inline]] uint64_t hex() {
-    uint64_t value = 0;
-    for (int half = 0; half < 2; ++half, at_ += 8) {
-      uint64_t block = __builtin_bswap64(load(at_));
-      const uint64_t letters = bytes_within(block, 'a', 'f');
-      ok_ &= (letters | bytes_within(block, '0', '9')) == kHighBits;
-      block = (block & kEachByte * 15) + (letters >> 7) * 9;
-      block = (block | block >> 4) & 0x00ff00ff00ff00ff;
-      block = (block | block >> 8) & 0x0000ffff0000ffff;
-      value = value << 32 | static_cast<uint32_t>(block | block >> 16);
+    struct Known {
+      uint64_t high = kEachByte * '0', low = kEachByte * '0', value = 0;
+    };
+    static thread_local constinit std::array<Known, 64> known{};
+    const uint64_t high = load(at_), low = load(at_ + 8);
+    Known& slot = known[(high ^ low) * kScatterBits >> 58];
+    if (slot.high != high || slot.low != low) [[unlikely]] {
+      uint64_t value = 0;
+      ok_ &= std::from_chars(at_, at_ + 16, value, 16).ptr == at_ + 16;
+      if (ok_) slot = {high, low, value};
     }
+    at_ += 16;
     ok_ &= skip("\"");
-    return value;
+    return slot.value;
   }
 
   bool ok() const { return ok_ && at_ <= end_; }
@@ -89,9 +98,10 @@ class Scanner {
     static constexpr uint64_t kPowers[] = {1, 10, 100, 1000, 10'000, 100'000, 1'000'000, 10'000'000, 100'000'000};
     const char* first = at_;
     uint64_t value = 0;
+#pragma GCC unroll 3
     for (int blocks = 0; blocks < 3; ++blocks) {
       const uint64_t block = load(at_) ^ kEachByte * '0';
-      const uint64_t others = ((block + kEachByte * 0x76) | block) & kHighBits;
+      const uint64_t others = other_than_digits(load(at_));
       if (others == 0) {
         value = value * kPowers[8] + eight_digits(block);
         at_ += 8;
@@ -103,7 +113,8 @@ class Scanner {
       break;
     }
     const auto length = at_ - first;
-    ok_ &= length >= 1 && length <= 19 && (*first != '0' || length == 1) && value <= kLargestNumber;
+    if (length < 1 || length > 19 || (*first == '0' && length > 1) || value > kLargestNumber) [[unlikely]]
+      ok_ = false;
     return static_cast<int64_t>(value);
   }
 
@@ -146,7 +157,7 @@ size_t read_call(std::string_view text, OpLine& line) {
   if (size > sizeof(Known::text) - kLinePadding || text[size] != ',') return scan_call(text, line);
   uint64_t hash = load(&text[size - 8]);
   for (size_t at = 8; at + 8 < size; at += 8) hash = std::rotl(hash, 5) + load(&text[at]);
-  Known& slot = (*known)[(hash ^ hash >> 32) * 0x9e3779b97f4a7c15 >> (64 - kSlotBits)];
+  Known& slot = (*known)[(hash ^ hash >> 32) * kScatterBits >> (64 - kSlotBits)];
   if (slot.size != size || memcmp(slot.text, text.data(), size) != 0) {
     memcpy(slot.text, text.data(), size + 1);
     slot.size = scan_call({slot.text, size}, slot.line) == size ? size : 0;
@@ -205,17 +216,19 @@ bool read_own_line(const OwnLineHead& head, OpLine& line) {
 }
 
 bool is_brief_op(const OwnLineHead& head) {
-  std::string_view text = head.rest;
-  const auto strip = [&](std::string_view suffix) {
-    const bool found = text.ends_with(suffix);
-    if (found) text.remove_suffix(suffix.size());
+  constexpr size_t kLongestEnding = 64;
+  if (head.rest.size() < kLongestEnding) return false;
+  const char* end = head.rest.data() + head.rest.size();
+  const auto strip = [&]<size_t N>(const char(&suffix)[N]) {
+    const bool found = memcmp(end - (N - 1), suffix, N - 1) == 0;
+    if (found) end -= N - 1;
     return found;
   };
   if (!strip("}")) return false;
   if (strip(R"("untimed":"level_calls")")) return true;
   strip(R"(,"repaired":true)");
   strip(R"(,"partial":true)");
-  for (int digits = 0; digits < 8 && text.back() >= '0' && text.back() <= '9'; ++digits) text.remove_suffix(1);
+  end -= std::countl_zero(other_than_digits(load(end - 8))) / 8;
   return strip(R"(,"dur_ns":)");
 }
 
