@@ -89,7 +89,9 @@ Handle start_other(Recorder& recorder, uint64_t context, void* const* handle, co
   if (type == abi::kColl) return start_collective(recorder, context, descriptor);
   if (type == abi::kP2p) {
     const auto& p2p = descriptor.p2p;
-    return recorder.launch(context, parent, describe_task<V>(recorder, context, p2p, descriptor.rank, p2p.peer));
+    LaunchEvent event = describe_task<V>(recorder, context, p2p, descriptor.rank, p2p.peer);
+    event.p2p = true;
+    return recorder.launch(context, parent, event);
   }
   if (type == abi::kProxyStep) return recorder.step_start(parent, descriptor.proxyStep.step);
   if (type == abi::kProxyOp) {

@@ -173,7 +173,8 @@ class Session {
     CommSlot& comm = *recorder_.comms[slot].load();
     comm.rank = rank;
     comm.recorded = recorded;
-    comm.identified = comm.used = comm.latest_call_eager = false;
+    comm.identified = comm.used = comm.latest_call_eager = comm.may_be_shifted = false;
+    comm.comm_rank = init.rank;
     comm.captured_ops = 0;
     comm.grouped_broadcast_root = -1;
     for (SerialCounter& counter : comm.seq) counter.set(0);

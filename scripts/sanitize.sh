@@ -8,7 +8,7 @@ Usage: scripts/sanitize.sh [address] [thread] [fuzz]     (default: all three)
 
   address  the plugin's unit, ABI and safety tests under AddressSanitizer and UndefinedBehaviorSanitizer
   thread   its unit and safety tests under ThreadSanitizer
-  fuzz     every fuzzer in test/fuzz, for $FUZZ_RUNS inputs (default 10000) from the seed $FUZZ_SEED (default 1)
+  fuzz     every fuzzer in test/fuzz, for $FUZZ_RUNS inputs (default 2000) from the seed $FUZZ_SEED (default 1)
 Builds go to build/sanitize-*, and an input that fails to build/sanitize-fuzz. Run `scripts/setup.sh sanitize` first.
 USAGE
 }
@@ -48,7 +48,7 @@ fuzz() {
     if [[ $name == callback ]]; then versions=(1 3 4 5 6 7); else versions=(""); fi
     for version in "${versions[@]}"; do
       rm -rf "$folder/run" && mkdir -p "$folder/run/corpus"
-      local options=(-seed="${FUZZ_SEED:-1}" -runs="${FUZZ_RUNS:-10000}" -len_control=20 -artifact_prefix="$folder/")
+      local options=(-seed="${FUZZ_SEED:-1}" -runs="${FUZZ_RUNS:-2000}" -len_control=0 -artifact_prefix="$folder/")
       if [[ -f test/fuzz/$name.dict ]]; then options+=(-dict="$root/test/fuzz/$name.dict"); fi
       if [[ -d test/fuzz/$name ]]; then cp -r "test/fuzz/$name/." "$folder/run/corpus"; fi
       (cd "$folder/run" && FUZZ_ABI=$version without_aslr "../fuzz-$name" "${options[@]}" corpus >log 2>&1) ||

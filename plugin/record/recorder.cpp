@@ -74,9 +74,11 @@ void Recorder::end_group() {
 }
 
 // If NCCL loses count of the GPU's items, its polling waits for stamps that never come, and ncclCommDestroy hangs or
-// crashes. On 2.29 and 2.30 that takes a captured Broadcast, or several roots in one group.
+// crashes. On 2.29 and 2.30 that takes a captured Broadcast, several roots in one group, or a count that is off
+// already.
 bool Recorder::spoils_stamps(CommSlot& comm, const CallEvent& broadcast) {
-  if (every_broadcast_spoils_stamps.load(kRelaxed) || broadcast.captured) return true;
+  if (every_broadcast_spoils_stamps.load(kRelaxed) || broadcast.captured || comm.may_be_shifted.load(kRelaxed))
+    return true;
   // The end of a nested group is reported as the end of all, so only a lone call or a launch proves that one is over.
   const Producer* producer = producers.get();
   const bool lone = producer != nullptr && producer->group.lone_call;
@@ -87,6 +89,7 @@ bool Recorder::spoils_stamps(CommSlot& comm, const CallEvent& broadcast) {
 Handle Recorder::call(uint64_t context, const CallEvent& event) {
   CommSlot* comm = find_comm(context);
   if (comm == nullptr) return {};
+  if (event.captured) comm->may_be_shifted.store(true, kRelaxed);
   const NameId op = names.id(event.op);
   const bool unreported = op == Names::kBroadcast && broadcast_is_unreported.load(kRelaxed);
   if (unreported && spoils_stamps(*comm, event)) stop_kernel_events(KernelEvents::kOffSinceBroadcast);
@@ -187,6 +190,7 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
   CommSlot* comm = find_comm(context);
   if (comm == nullptr) return {};
   comm->used.store(true, kRelaxed);
+  if (event.p2p && event.root_or_peer == comm->comm_rank.load(kRelaxed)) comm->may_be_shifted.store(true, kRelaxed);
   Producer* producer = producers.get();
   if (producer == nullptr) return {};
   if (producer->group.open) comm->grouped_broadcast_root.store(-1, kRelaxed);
@@ -199,7 +203,7 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
   if (replay && (detail & Handle::kIgnored) != 0) return {};
   if (replay && producer->group.open) {
     // Still at the capture, where NCCL reports a plan that gives its background threads no work.
-    if (Names::is_p2p(names.id(event.op))) counters.unseen_self_send.store(true, kRelaxed);
+    if (event.p2p) counters.unseen_self_send.store(true, kRelaxed);
     return {};
   }
 

@@ -37,7 +37,9 @@ struct CommSlot {
   std::atomic<bool> identified = false;
   std::atomic<bool> used = false;
   std::atomic<bool> latest_call_eager = false;
-  std::atomic<uint64_t> captured_ops = 0;  // bit `op % 64`
+  std::atomic<uint64_t> captured_ops = 0;    // bit `op % 64`
+  std::atomic<bool> may_be_shifted = false;  // by a send to self or a replay
+  std::atomic<int32_t> comm_rank = -1;
   std::atomic<int32_t> grouped_broadcast_root = -1;
   std::atomic<uint32_t> peers = 0;
   std::atomic<SerialCounter*> p2p_seq = nullptr;  // two for each peer
@@ -74,6 +76,7 @@ struct LaunchEvent {
   uint64_t tag;
   uint8_t channels;
   uint8_t flags;  // of LaunchRecord
+  bool p2p;
 };
 
 class Recorder {

@@ -165,6 +165,18 @@ def broadcasts_in_groups(plugin, groups, depth, captured=False):
     return plugin.mask
 
 
+def broadcast_after(plugin, earlier):
+    comm = plugin.comm(rank=1)
+    if earlier == "capture":
+        with comm.group():
+            comm.call(Op(), captured=True)
+    else:
+        comm.enqueue(Op("Send", peer=earlier), Op("Recv", peer=earlier))
+    with comm.group():
+        comm.call(Op("Broadcast"))
+    return plugin.mask
+
+
 def lines_while_running(plugin):
     plugin.comm().all_reduces(2)
     wait_until(lambda: len(plugin.lines("op")) == 2)

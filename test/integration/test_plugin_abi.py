@@ -134,6 +134,12 @@ def test_on_abi_6_only_some_broadcasts_turn_kernel_events_off(tmp_path, groups, 
     assert bool(traces.value & abi.KERNEL_CH) == stays_on
 
 
+@pytest.mark.parametrize(("earlier", "stays_on"), [(0, True), (1, False), ("capture", False)])
+def test_on_abi_6_a_broadcast_after_a_send_to_self_or_a_capture_turns_them_off(tmp_path, earlier, stays_on):
+    traces = run_scenario(scenarios.broadcast_after, tmp_path, abi=6, env={"NCCL_PROFILER_RANKS": 0}, earlier=earlier)
+    assert bool(traces.value & abi.KERNEL_CH) == stays_on
+
+
 @pytest.mark.parametrize(("version", "level"), [(1, "kernel"), (3, "kernel"), (5, "calls")])
 def test_operations_without_times_reach_the_disk_while_the_job_runs(tmp_path, version, level):
     traces = run_scenario(scenarios.lines_while_running, tmp_path, abi=version, env={"NCCL_PROFILER_LEVEL": level})
