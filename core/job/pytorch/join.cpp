@@ -86,11 +86,16 @@ void take_context(Rank& rank, const TorchTrace& trace, int64_t offset_ns) {
 // For each communicator, the groups that PyTorch gave its kernels, by name.
 using GroupsSeen = std::map<int, std::map<std::string, const TorchGroup*>>;
 
-GroupsSeen join_rank(const Job& job, Rank& rank, const std::vector<Part>& parts, const std::vector<TorchTrace>& traces,
-                     Join& join) {
+struct RankJoin {
+  GroupsSeen groups;
+  int64_t clock_gap_ns = 0;  // between the two records, by the host's own clock
+};
+
+RankJoin join_rank(const Job& job, Rank& rank, const std::vector<Part>& parts, const std::vector<TorchTrace>& traces,
+                   Join& join) {
   const OwnLaunches own = read_own_launches(rank);
   const auto lent = std::make_shared<LentTimes>();
-  GroupsSeen groups;
+  RankJoin result;
   for (const Part& part : parts) {
     const TorchTrace& trace = traces[part.trace];
     const std::vector<KernelMatch> matches = match_kernels(job, own, trace, part.kernels);
@@ -102,7 +107,7 @@ GroupsSeen join_rank(const Job& job, Rank& rank, const std::vector<Part>& parts,
       const int64_t offset_ns = offsets.emplace_back(matches[i].offset_ns);
       join.kernels[part.trace][&kernel - trace.kernels.data()] = {rank.rank, launch.first_order};
       if (kernel.group >= 0 && !trace.groups[kernel.group].name.empty())
-        groups[launch.comm][trace.groups[kernel.group].name] = &trace.groups[kernel.group];
+        result.groups[launch.comm][trace.groups[kernel.group].name] = &trace.groups[kernel.group];
       if (launch.start_ns < 0) {
         (launch.kernel >= 0 ? lent->by_kernel[launch.kernel] : lent->by_order[launch.first_order]) = {
             kernel.time.start_ns - offset_ns, kernel.time.end_ns - offset_ns};
@@ -110,17 +115,20 @@ GroupsSeen join_rank(const Job& job, Rank& rank, const std::vector<Part>& parts,
     }
     if (offsets.empty()) continue;
     std::sort(offsets.begin(), offsets.end());
-    take_context(rank, trace, offsets[offsets.size() / 2]);
+    const int64_t offset_ns = offsets[offsets.size() / 2];
+    take_context(rank, trace, offset_ns);
+    const int64_t host_offset_ns = rank.clock < 0 ? 0 : job.clocks[rank.clock].offset_at(rank.first_ns);
+    result.clock_gap_ns = std::max(result.clock_gap_ns, std::abs(offset_ns + host_offset_ns));
   }
   if (!lent->by_kernel.empty() || !lent->by_order.empty())
     rank.open = [open = std::move(rank.open), lent] { return std::make_unique<LendingCursor>(open(), lent); };
-  return groups;
+  return result;
 }
 
-void name_comms(Job& job, const std::vector<GroupsSeen>& by_rank, Join& join) {
+void name_comms(Job& job, const std::vector<RankJoin>& by_rank, Join& join) {
   GroupsSeen all;
-  for (const GroupsSeen& seen : by_rank)
-    for (const auto& [comm, groups] : seen) all[comm].insert(groups.begin(), groups.end());
+  for (const RankJoin& rank : by_rank)
+    for (const auto& [comm, groups] : rank.groups) all[comm].insert(groups.begin(), groups.end());
   join.groups.resize(job.comms.size());
   for (const auto& [comm, groups] : all) {
     if (groups.size() != 1) continue;
@@ -128,6 +136,16 @@ void name_comms(Job& job, const std::vector<GroupsSeen>& by_rank, Join& join) {
     if (job.comms[comm].name.empty()) job.comms[comm].name = join.groups[comm].comm_name();
   }
   label_comms(job);
+}
+
+void warn_of_clock_gap(Job& job, const std::vector<RankJoin>& by_rank) {
+  constexpr int64_t kSuspiciousNs = 1'000'000'000;
+  int64_t gap_ns = 0;
+  for (const RankJoin& rank : by_rank) gap_ns = std::max(gap_ns, rank.clock_gap_ns);
+  if (gap_ns < kSuspiciousNs) return;
+  job.warnings.push_back(fmt::format(
+      "PyTorch's kernels match, but its clock is {} from the plugin's. Check that both traces are of the same run.",
+      duration_text(static_cast<double>(gap_ns))));
 }
 
 void count_matches(Job& job, const std::vector<TorchTrace>& traces, Join& join) {
@@ -160,11 +178,12 @@ Join join_with_pytorch(Job& job, const std::vector<TorchTrace>& traces) {
       if (const int rank = rank_of(job, traces[i], device, by_device.size() > 1); rank >= 0)
         parts[rank].push_back(std::move(part));
   }
-  std::vector<GroupsSeen> groups(job.ranks.size());
+  std::vector<RankJoin> by_rank(job.ranks.size());
   parallel_for(job.ranks.size(), [&](size_t rank) {
-    if (!parts[rank].empty()) groups[rank] = join_rank(job, job.ranks[rank], parts[rank], traces, join);
+    if (!parts[rank].empty()) by_rank[rank] = join_rank(job, job.ranks[rank], parts[rank], traces, join);
   });
-  name_comms(job, groups, join);
+  name_comms(job, by_rank, join);
+  warn_of_clock_gap(job, by_rank);
   count_matches(job, traces, join);
   return join;
 }

@@ -60,7 +60,7 @@ class Overlay {
   bool plausible() const {
     if (!same_calls()) return false;
     const int64_t drift_ns = std::abs(a(size_ - 1).time.end_ns - a(0).time.end_ns) / 20'000;
-    return impossible(median([&](int64_t i) { return end_difference(i); }), 2 * kCoincidenceNs + drift_ns) == 0;
+    return impossible(median([&](int64_t i) { return end_difference(i); }), kCoincidenceNs + drift_ns) == 0;
   }
 
   bool ends_coincide() const {

@@ -93,14 +93,19 @@ class KernelMatcher {
       return known >= 0 ? known != pair.ours : taken_[pair.ours] || contradicts_times(pair.theirs, pair.ours);
     };
     if (10 * std::count_if(pairs.begin(), pairs.end(), contradicts) > std::ssize(pairs)) return;
-    // A pair with no duration to vouch for it needs a neighbour that is as far along in both records.
+    // A lone hit may be chance. It needs a neighbour that is as far along in both records or, if its duration agrees,
+    // neighbours on both sides with its offset.
+    const auto steady = [&](size_t a, size_t b) {
+      constexpr int64_t kSteadyNs = 15'000;
+      return b < pairs.size() && std::abs(pairs[a].offset_ns - pairs[b].offset_ns) <= kSteadyNs;
+    };
     const auto in_step = [&](size_t a, size_t b) {
       return b < pairs.size() && pairs[a].ours - pairs[a].theirs == pairs[b].ours - pairs[b].theirs;
     };
     for (size_t k = 0; k < pairs.size(); ++k) {
       const SightingPair& pair = pairs[k];
-      const bool vouched =
-          see_launch(launches_[pair.ours]).dur_ns >= 0 || pairs.size() == 1 || in_step(k, k - 1) || in_step(k, k + 1);
+      const bool vouched = (see_launch(launches_[pair.ours]).dur_ns >= 0 && steady(k, k - 1) && steady(k, k + 1)) ||
+                           pairs.size() == 1 || in_step(k, k - 1) || in_step(k, k + 1);
       if (vouched && matches_[pair.theirs].launch < 0 && !contradicts(pair))
         keep(pair.theirs, pair.ours, pair.offset_ns);
     }

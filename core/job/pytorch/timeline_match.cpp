@@ -7,7 +7,7 @@
 namespace nccl_profiler {
 namespace {
 
-constexpr int kProbeLength = 32, kMostProbes = 32, kFewestHits = 3;
+constexpr int kShortestProbe = 8, kLongestProbe = 32, kMostProbes = 16, kFewestHits = 3;
 constexpr int64_t kToleranceNs = 15'000, kResolutionNs = 500;
 constexpr int64_t kDriftDivisor = 10'000;    // 100 ppm
 constexpr int64_t kMostJumpNs = 5'000'000;   // when either side corrects its mapping of the GPU's timer
@@ -23,19 +23,27 @@ class TimelineMatcher {
  public:
   TimelineMatcher(std::vector<Sighting> theirs, std::vector<Sighting> ours,
                   const std::function<bool(int, int)>& can_pair)
-      : theirs_(std::move(theirs)), ours_(std::move(ours)), can_pair_(can_pair), taken_(ours_.size()) {
+      : theirs_(std::move(theirs)), ours_(std::move(ours)), can_pair_(can_pair), partners_(ours_.size(), -1) {
     for (auto* side : {&theirs_, &ours_})
       std::stable_sort(side->begin(), side->end(), [](auto& a, auto& b) { return a.time_ns < b.time_ns; });
   }
 
   std::vector<SightingPair> match() {
     if (theirs_.empty() || ours_.empty()) return {};
-    const std::optional<Lock> lock = search_everywhere();
-    if (!lock) return match_by_clock();
-    follow(*lock, 1);
-    follow(*lock, -1);
-    // Another run of the same program may agree for a while, but not throughout.
-    const int64_t offset_ns = offset(*lock);
+    const std::optional<Lock> early = search_everywhere(1), late = search_everywhere(-1);
+    if (!early && !late) return match_by_clock();
+    const Lock lock = early ? *early : *late;
+    const double fit = trial(lock, lock.theirs, early ? 1 : -1).fit;
+    follow(lock, 1, fit);
+    follow(lock, -1, fit);
+    // Luck may favour one wrong offset for a while, but not the same one in both halves. One half alone must fit
+    // to about a microsecond, in both gaps and durations.
+    if (early && late) {
+      if (partners_[late->ours] != late->theirs) return {};
+    } else if (constexpr double kCloseFit = 3.5; fit < kCloseFit) {
+      return {};
+    }
+    const int64_t offset_ns = offset(lock);
     const int expected = ours_between(theirs_.front().time_ns - offset_ns, theirs_.back().time_ns - offset_ns);
     return 2 * std::ssize(pairs_) >= expected ? pairs_ : std::vector<SightingPair>();
   }
@@ -44,6 +52,7 @@ class TimelineMatcher {
   // A pair, as positions in the sorted records, from which the next is predicted.
   struct Lock {
     int theirs = 0, ours = 0;
+    int64_t noise_ns = 0;  // the part of the pair's own offset that is taken for chance
   };
   struct Hit {
     int ours = -1;
@@ -51,11 +60,12 @@ class TimelineMatcher {
     bool alone = true;
   };
 
-  int64_t offset(Lock lock) const { return theirs_[lock.theirs].time_ns - ours_[lock.ours].time_ns; }
+  int64_t offset(Lock lock) const { return theirs_[lock.theirs].time_ns - ours_[lock.ours].time_ns - lock.noise_ns; }
   int64_t overhead(Lock lock) const { return theirs_[lock.theirs].dur_ns - ours_[lock.ours].dur_ns; }
   int64_t drift(Lock lock, int i) const {
     return std::abs(theirs_[i].time_ns - theirs_[lock.theirs].time_ns) / kDriftDivisor;
   }
+  int probe_length() const { return std::clamp(static_cast<int>(theirs_.size() / 2), kShortestProbe, kLongestProbe); }
   bool exists(int i) const { return i >= 0 && i < std::ssize(theirs_); }
 
   int first_from(int64_t time_ns) const {
@@ -72,7 +82,14 @@ class TimelineMatcher {
       const int64_t slack_ns = 3000 + dur_ns / kDriftDivisor;
       if (overhead(pair) < -slack_ns || overhead(pair) > kMostOverheadNs + slack_ns) return false;
     }
-    return !taken_[pair.ours] && can_pair_(theirs_[pair.theirs].index, ours_[pair.ours].index);
+    return partners_[pair.ours] < 0 && can_pair_(theirs_[pair.theirs].index, ours_[pair.ours].index);
+  }
+
+  // The true offset is steady but for drift, whereas a wrong one wanders. Following it slowly tells them apart.
+  Lock advanced(Lock lock, int i, int j) const {
+    constexpr int64_t kSteadyNs = 4000;
+    const int64_t residual_ns = offset({i, j}) - offset(lock);
+    return {i, j, residual_ns * std::max<int64_t>(0, kSteadyNs * 7 / 8 - drift(lock, i)) / kSteadyNs};
   }
 
   // The best of ours where `lock` predicts their i-th.
@@ -94,29 +111,31 @@ class TimelineMatcher {
 
   struct Trial {
     double evidence = 0;
+    double fit = 0;  // the evidence for each that should have been found
     bool sound = false;
   };
 
   // Follows `lock` through the next few of theirs after the i-th.
   Trial trial(Lock lock, int i, int direction) const {
-    const int last = std::clamp<int>(i + direction * kProbeLength, 0, static_cast<int>(theirs_.size()) - 1);
+    const int last = std::clamp<int>(i + direction * probe_length(), 0, static_cast<int>(theirs_.size()) - 1);
     const int expected = ours_between(theirs_[i].time_ns - offset(lock), theirs_[last].time_ns - offset(lock));
     Trial result;
     int hits = 1;
     while (i != last) {
       const Hit hit = look(lock, i += direction);
       if (hit.ours < 0) continue;
-      lock = {i, hit.ours};
+      lock = advanced(lock, i, hit.ours);
       result.evidence += hit.evidence;
       ++hits;
     }
-    result.sound = hits >= kFewestHits && 2 * hits > expected;
+    result.fit = result.evidence / std::max(1, std::max(hits, expected) - 1);
+    result.sound = hits >= kFewestHits && 3 * hits > 2 * expected;
     return result;
   }
 
   // Which of ours, from `first` up to `end`, is their i-th by a clear lead over all others and over `rival`.
   std::optional<Lock> search(int i, int direction, int first, int end, double rival) const {
-    constexpr double kLeastLead = 6, kLeastRatio = 1.3;
+    constexpr double kLeastLead = 6, kLeastRatio = 1.5;
     Lock best_lock;
     Trial best;
     for (int j = first; j < end; ++j) {
@@ -131,35 +150,46 @@ class TimelineMatcher {
     return best.sound && leads ? std::optional(best_lock) : std::nullopt;
   }
 
-  std::optional<Lock> search_everywhere() const {
+  // From one end of their record, up to the middle.
+  std::optional<Lock> search_everywhere(int direction) const {
     const int size = static_cast<int>(theirs_.size());
-    const int probes = std::min(size, kMostProbes);
+    const int starts = std::max((size + 1) / 2 - probe_length() / 2, std::min(size, 2)),
+              probes = std::min(starts, kMostProbes);
     for (int probe = 0; probe < probes; ++probe) {
-      const int i = static_cast<int>(int64_t{probe} * size / probes);
-      if (const auto lock = search(i, 2 * i < size ? 1 : -1, 0, static_cast<int>(ours_.size()), 0)) return lock;
+      const int from_end = static_cast<int>(int64_t{probe} * starts / probes);
+      const int i = direction > 0 ? from_end : size - 1 - from_end;
+      if (const auto lock = search(i, direction, 0, static_cast<int>(ours_.size()), 0)) return lock;
     }
     return std::nullopt;
   }
 
   void keep(Lock pair) {
-    taken_[pair.ours] = true;
+    partners_[pair.ours] = pair.theirs;
     pairs_.push_back({theirs_[pair.theirs].index, ours_[pair.ours].index, offset(pair)});
   }
 
-  void follow(Lock lock, int direction) {
-    if (!taken_[lock.ours]) keep(lock);
+  void follow(Lock lock, int direction, double usual_fit) {
+    constexpr double kLeastFit = 0.75;
+    if (partners_[lock.ours] < 0) keep(lock);
     for (int i = lock.theirs + direction; exists(i); i += direction) {
       if (const Hit hit = look(lock, i); hit.ours >= 0) {
-        if (hit.alone) keep(lock = {i, hit.ours});
+        if (hit.alone) keep(lock = advanced(lock, i, hit.ours));
         continue;
       }
       const int64_t predicted_ns = theirs_[i].time_ns - offset(lock), reach_ns = kMostJumpNs + drift(lock, i);
       const int first = first_from(predicted_ns - reach_ns), end = first_from(predicted_ns + reach_ns);
       if (first == end) continue;
+      // Only the GPU's timer needs correcting: the hosts' times, which have no durations, do not jump.
+      if (ours_[lock.ours].dur_ns < 0) continue;
       // No need to search where the clocks still agree and only this one is missing.
       if (exists(i + direction) && look(lock, i + direction).ours >= 0) continue;
       const Trial unchanged = trial(lock, i, direction);
-      if (const auto found = search(i, direction, first, end, unchanged.evidence)) keep(lock = *found);
+      if (unchanged.sound) continue;
+      const std::optional<Lock> found = search(i, direction, first, end, unchanged.evidence);
+      // Beside a hole in ours the true partner is missing, and the best may be a step off. That fits worse.
+      if (!found) continue;
+      const Trial jumped = trial(*found, i, direction);
+      if (jumped.fit >= kLeastFit * usual_fit && jumped.evidence >= kShortestProbe * usual_fit / 2) keep(lock = *found);
     }
   }
 
@@ -182,7 +212,7 @@ class TimelineMatcher {
 
   std::vector<Sighting> theirs_, ours_;
   const std::function<bool(int, int)>& can_pair_;
-  std::vector<bool> taken_;
+  std::vector<int> partners_;  // of each of ours
   std::vector<SightingPair> pairs_;
 };
 

@@ -1,0 +1,1 @@
+add_unit_tests(pytorch nccl_profiler_core)
