@@ -60,6 +60,7 @@ class ArgsBuilder {
     add_peers(kSend, "Dst Rank", "Dst Ranks");
     if (agree(&Op::root)) number("Rank", ops_[0].root);
     text("Communicator", comm_.id);
+    if (ops_.size() == 1) number("NCCL seq", ops_[0].seq);
     text("Algorithm", distinct(&Op::algo));
     text("Protocol", distinct(&Op::proto));
     add_times();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "core/job/pytorch/timeline_match.h"
 #include "core/job/pytorch/torch_names.h"
@@ -46,6 +47,7 @@ class KernelMatcher {
     // and a replayed kernel may follow the host function that reports it.
     anchor([](const TorchKernel& kernel) { return Sighting{kernel.replayed ? kernel.time.start_ns : kAbsent}; },
            [](const OwnLaunch& launch) { return Sighting{launch.replayed ? launch.call_ns : kAbsent}; });
+    drop_crossings();
     fill_between_anchors();
     return std::move(matches_);
   }
@@ -94,7 +96,7 @@ class KernelMatcher {
     };
     if (10 * std::count_if(pairs.begin(), pairs.end(), contradicts) > std::ssize(pairs)) return;
     // A lone hit may be chance. It needs a neighbour that is as far along in both records or, if its duration agrees,
-    // neighbours on both sides with its offset.
+    // two neighbours with its offset.
     const auto steady = [&](size_t a, size_t b) {
       constexpr int64_t kSteadyNs = 15'000;
       return b < pairs.size() && std::abs(pairs[a].offset_ns - pairs[b].offset_ns) <= kSteadyNs;
@@ -104,7 +106,8 @@ class KernelMatcher {
     };
     for (size_t k = 0; k < pairs.size(); ++k) {
       const SightingPair& pair = pairs[k];
-      const bool vouched = (see_launch(launches_[pair.ours]).dur_ns >= 0 && steady(k, k - 1) && steady(k, k + 1)) ||
+      const bool vouched = (see_launch(launches_[pair.ours]).dur_ns >= 0 && steady(k, k > 0 ? k - 1 : k + 2) &&
+                            steady(k, k + 1 < pairs.size() ? k + 1 : k - 2)) ||
                            pairs.size() == 1 || in_step(k, k - 1) || in_step(k, k + 1);
       if (vouched && matches_[pair.theirs].launch < 0 && !contradicts(pair))
         keep(pair.theirs, pair.ours, pair.offset_ns);
@@ -121,6 +124,19 @@ class KernelMatcher {
   void keep(int i, int j, int64_t offset_ns) {
     matches_[i] = {j, offset_ns};
     taken_[j] = true;
+  }
+
+  // A communicator runs its kernels in order, so of two that cross one is wrong.
+  void drop_crossings() {
+    std::unordered_map<int, int> latest;  // kernel, by communicator
+    std::vector<int> crossing;
+    for (int i = 0; i < count(); ++i) {
+      if (matches_[i].launch < 0) continue;
+      const int before = std::exchange(latest.try_emplace(launches_[matches_[i].launch].comm, i).first->second, i);
+      if (matches_[before].launch > matches_[i].launch) crossing.insert(crossing.end(), {before, i});
+    }
+    for (const int i : crossing)
+      if (matches_[i].launch >= 0) taken_[std::exchange(matches_[i].launch, -1)] = false;
   }
 
   void fill_between_anchors() {

@@ -104,6 +104,7 @@ CallArgs KinetoEvents::read_args(std::string_view object) {
     if (name == "Rank") args.rank = rank_number(value);
     if (name == "Src Rank" || name == "Dst Rank") args.global_peer = rank_number(value);
     if (name == "Seq") args.seq = json_integer(value);
+    if (name == "NCCL seq") args.nccl_seq = json_integer(value);
   });
   return args;
 }

@@ -26,7 +26,7 @@ struct CallArgs {
   Text group_name = nullptr, group_description = nullptr, group_ranks = nullptr;
   int64_t in_elements = kAbsent, out_elements = kAbsent;
   int64_t input_elements = kAbsent;  // by `Input Dims`
-  int64_t seq = kAbsent;
+  int64_t seq = kAbsent, nccl_seq = kAbsent;
   int32_t group_size = kAbsent, rank_start = kAbsent, rank_stride = kAbsent;
   int32_t rank = kNoRank;         // in the group: the peer or the root, where there is one
   int32_t global_peer = kNoRank;  // `Src Rank` or `Dst Rank`

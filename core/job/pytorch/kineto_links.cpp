@@ -222,6 +222,7 @@ void KinetoEvents::finish(int64_t base_ns, TorchTrace& trace) {
     kernel.op = each.args.op.empty() ? kernel.kernel_op : each.args.op;
     kernel.group = group_of(each.args, trace);
     kernel.group_seq = each.args.seq;
+    kernel.nccl_seq = each.args.nccl_seq;
     const TorchGroup& group = kernel.group < 0 ? kUnknown : trace.groups[kernel.group];
     // One rank alone launches no NCCL kernel, so in a job of two every group has both.
     set_sizes(each.args, group.size < 0 && trace.world_size == 2 ? 2 : group.size, kernel);

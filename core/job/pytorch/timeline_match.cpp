@@ -13,6 +13,8 @@ constexpr int64_t kDriftDivisor = 10'000;    // 100 ppm
 constexpr int64_t kMostJumpNs = 5'000'000;   // when either side corrects its mapping of the GPU's timer
 constexpr int64_t kMostOverheadNs = 30'000;  // a kernel runs a little before NCCL's first stamp and after its last
 
+constexpr double kCloseFit = 3.5, kLeastFit = 0.75;  // in nats for each event, and as a share of the usual
+
 // In nats, how much a residual this small speaks for a pair.
 double evidence(int64_t residual_ns, int64_t tolerance_ns) {
   return std::max(
@@ -32,17 +34,19 @@ class TimelineMatcher {
     if (theirs_.empty() || ours_.empty()) return {};
     const std::optional<Lock> early = search_everywhere(1), late = search_everywhere(-1);
     if (!early && !late) return match_by_clock();
-    const Lock lock = early ? *early : *late;
-    const double fit = trial(lock, lock.theirs, early ? 1 : -1).fit;
+    const double early_fit = early ? trial(*early, early->theirs, 1).fit : 0;
+    const double late_fit = late ? trial(*late, late->theirs, -1).fit : 0;
+    const Lock lock = late && late_fit > early_fit ? *late : early.value_or(Lock{});
+    const double fit = std::max(early_fit, late_fit);
     follow(lock, 1, fit);
     follow(lock, -1, fit);
     // Luck may favour one wrong offset for a while, but not the same one in both halves. One half alone must fit
     // to about a microsecond, in both gaps and durations.
-    if (early && late) {
-      if (partners_[late->ours] != late->theirs) return {};
-    } else if (constexpr double kCloseFit = 3.5; fit < kCloseFit) {
+    const auto followed = [&](const std::optional<Lock>& half) {
+      return half && partners_[half->ours] == half->theirs;
+    };
+    if (!(followed(early) && followed(late)) && (fit < kCloseFit || std::min(early_fit, late_fit) >= kCloseFit))
       return {};
-    }
     const int64_t offset_ns = offset(lock);
     const int expected = ours_between(theirs_.front().time_ns - offset_ns, theirs_.back().time_ns - offset_ns);
     return 2 * std::ssize(pairs_) >= expected ? pairs_ : std::vector<SightingPair>();
@@ -169,11 +173,12 @@ class TimelineMatcher {
   }
 
   void follow(Lock lock, int direction, double usual_fit) {
-    constexpr double kLeastFit = 0.75;
     if (partners_[lock.ours] < 0) keep(lock);
     for (int i = lock.theirs + direction; exists(i); i += direction) {
       if (const Hit hit = look(lock, i); hit.ours >= 0) {
-        if (hit.alone) keep(lock = advanced(lock, i, hit.ours));
+        if (!hit.alone) continue;
+        if (ours_[hit.ours].dur_ns < 0 || hit.evidence >= usual_fit / 2) keep({i, hit.ours});
+        lock = advanced(lock, i, hit.ours);
         continue;
       }
       const int64_t predicted_ns = theirs_[i].time_ns - offset(lock), reach_ns = kMostJumpNs + drift(lock, i);
@@ -189,7 +194,7 @@ class TimelineMatcher {
       // Beside a hole in ours the true partner is missing, and the best may be a step off. That fits worse.
       if (!found) continue;
       const Trial jumped = trial(*found, i, direction);
-      if (jumped.fit >= kLeastFit * usual_fit && jumped.evidence >= kShortestProbe * usual_fit / 2) keep(lock = *found);
+      if (jumped.fit >= kLeastFit * usual_fit && jumped.evidence >= kShortestProbe * usual_fit / 2) lock = *found;
     }
   }
 

@@ -95,7 +95,8 @@ class JobBuilder {
 
   Job build() {
     for (const auto& [rank, trace] : traces_) add_ops(rank, trace);
-    for (const auto& [key, lane] : lanes_) number(lane, positions_in(lane));
+    for (const auto& [key, lane] : lanes_)
+      if (!take_nccl_seqs(lane)) number(lane, positions_in(lane));
     infer_groups_of_all();
     place_the_rest();
     describe_ranks();
@@ -159,6 +160,14 @@ class JobBuilder {
         lanes_[{op.comm, sends ? op.comm_rank : op.peer, sends ? op.peer : op.comm_rank}][rank].push_back(&kernel);
       }
     }
+  }
+
+  bool take_nccl_seqs(const Lane& lane) {
+    for (const auto& [rank, run] : lane)
+      if (std::any_of(run.begin(), run.end(), [](auto* kernel) { return kernel->nccl_seq < 0; })) return false;
+    for (const auto& [rank, run] : lane)
+      for (const TorchKernel* kernel : run) op_of(rank, kernel).seq = kernel->nccl_seq;
+    return true;
   }
 
   // `seq` counts per operation, from the first that any rank has.

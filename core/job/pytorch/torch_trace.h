@@ -34,6 +34,7 @@ struct TorchKernel {
   int64_t count = kAbsent;        // these two mean what they mean in the plugin's traces
   int64_t bytes = kAbsent;
   int64_t group_seq = kAbsent;  // PyTorch's `Seq`
+  int64_t nccl_seq = kAbsent;   // the plugin's `seq`, which annotate and export write
   int64_t file_offset = 0;      // of the event, in the uncompressed file
   int32_t file_length = 0;
   int32_t device = kAbsent;
