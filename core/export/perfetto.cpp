@@ -39,10 +39,17 @@ class PerfettoExport : public ReplaySink {
       if (rank.traced && selection.has_rank(rank.rank)) add_rank(rank);
   }
 
+  void on_match(const Match& match) override {
+    if (match.op == kSend && match.ops.size() == 2 && selection_.has_rank(match.ops[0]->rank) &&
+        selection_.has_rank(match.ops[1]->rank))
+      if (const std::optional<Interval> time = gpu_time(*match.ops[0])) send_starts_[match.id] = time->start_ns;
+  }
+
   void on_launch(const Launch& launch) override {
     if (!selection_.has_rank(launch.rank)) return;
     for (const Op& op : launch.ops) add_op(op);
     add_bandwidth(launch);
+    send_starts_.clear();
   }
 
   ExportResult finish() {
@@ -155,10 +162,11 @@ class PerfettoExport : public ReplaySink {
     add_number(event, "channels", op.channels);
     add_number(event, "wait_ns", op.wait_ns);
     add_number(event, "transfer_ns", op.transfer_ns);
-    // A Recv may start before its Send, but cannot end before it: so the arrow leads to its end.
-    std::vector<uint64_t> flows_at_end;
-    if (is_p2p(op.op) && op.seq >= 0 && op.peer != op.comm_rank)
-      (op.op == kSend ? event.flows : flows_at_end).push_back(message_flow(op));
+    // Perfetto points an arrow at the slice that starts later. A Recv that came first gets a mark at its end for it.
+    const auto send = op.op == kRecv && op.peer != op.comm_rank ? send_starts_.find(op.match) : send_starts_.end();
+    const bool came_first = send != send_starts_.end() && time.start_ns <= send->second;
+    if (op.op == kSend ? op.seq >= 0 : send != send_starts_.end() && !came_first)
+      event.flows.push_back(message_flow(op));
 
     const Track track = free_lane(op, time);
     writer_.begin(track, time.start_ns, event);
@@ -168,7 +176,9 @@ class PerfettoExport : public ReplaySink {
                     {"wait", op.waited_for < 0 ? "Waiting" : fmt::format("Waiting for rank {}", op.waited_for)});
       writer_.end(track, std::min(time.start_ns + wait_ns, time.end_ns));
     }
-    writer_.end(track, time.end_ns, flows_at_end);
+    if (came_first)
+      writer_.instant(track, std::max(time.end_ns, send->second + 1), {"mark", name + " ends", {}, {message_flow(op)}});
+    writer_.end(track, time.end_ns);
   }
 
   Track free_lane(const Op& op, Interval time) {
@@ -204,6 +214,7 @@ class PerfettoExport : public ReplaySink {
   PerfettoWriter writer_;
   std::vector<GroupText> groups_;
   std::vector<RankTracks> ranks_;
+  std::map<int64_t, int64_t> send_starts_;  // by match, for the Recvs of the next launch
   uint64_t last_flow_ = 0;
   ExportResult result_;
 };

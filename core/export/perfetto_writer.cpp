@@ -128,9 +128,7 @@ void PerfettoWriter::begin(Track track, int64_t time_ns, const Event& event) {
   write_event(track_event::kBegin, track, time_ns, event);
 }
 
-void PerfettoWriter::end(Track track, int64_t time_ns, const std::vector<uint64_t>& flows) {
-  write_event(track_event::kEnd, track, time_ns, {.flows = flows});
-}
+void PerfettoWriter::end(Track track, int64_t time_ns) { write_event(track_event::kEnd, track, time_ns, {}); }
 
 void PerfettoWriter::instant(Track track, int64_t time_ns, const Event& event) {
   write_event(track_event::kInstant, track, time_ns, event);

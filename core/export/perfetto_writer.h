@@ -23,7 +23,7 @@ class PerfettoWriter {
   struct Event {
     std::string_view category, name;
     std::vector<Annotation> annotations;
-    // Events that share a number are joined by an arrow, in the order of their times.
+    // Events that share a number are joined by an arrow, from the earlier to the later.
     std::vector<uint64_t> flows;
   };
 
@@ -36,7 +36,7 @@ class PerfettoWriter {
 
   // The slices of a track must nest.
   void begin(Track track, int64_t time_ns, const Event& event);
-  void end(Track track, int64_t time_ns, const std::vector<uint64_t>& flows = {});
+  void end(Track track, int64_t time_ns);
   void instant(Track track, int64_t time_ns, const Event& event);
   void count(Track track, int64_t time_ns, double value);
 

@@ -25,8 +25,7 @@ class JsonScanner {
 
   // The next character that is not white space.
   char peek() {
-    while (at_ != end_ && static_cast<unsigned char>(*at_) <= ' ') ++at_;
-    if (at_ == end_) throw RanOut{};
+    at_ = first_where([](unsigned char letter) { return letter > ' '; });
     return *at_;
   }
   bool take(char wanted) {
@@ -53,8 +52,7 @@ class JsonScanner {
     if (*at_ == '{' || *at_ == '[') {
       skip_nested();
     } else {
-      while (at_ != end_ && !kEndsWord[static_cast<unsigned char>(*at_)]) ++at_;
-      if (at_ == end_) throw RanOut{};
+      at_ = first_where([](unsigned char letter) { return kEndsWord[letter]; });
       if (at_ == begin) throw Malformed{at_};
     }
     return {begin, static_cast<size_t>(at_ - begin)};
@@ -79,6 +77,14 @@ class JsonScanner {
   };
   static constexpr std::array<bool, 256> kEndsWord = table(",]}\"\n"), kStructural = table("\"{}[]");
 
+  // On a copy of the position: the member would be stored at every step, as the text might alias it.
+  template <typename Test>
+  const char* first_where(Test test) const {
+    for (const char* next = at_; next != end_; ++next)
+      if (test(*next)) return next;
+    throw RanOut{};
+  }
+
   std::string_view rest_of_string() {
     const char* begin = at_;
     for (const char* from = begin;;) {
@@ -96,9 +102,7 @@ class JsonScanner {
   void skip_nested() {
     int64_t depth = 0;
     do {
-      const char* next = at_;
-      while (next != end_ && !kStructural[static_cast<unsigned char>(*next)]) ++next;
-      if (next == end_) throw RanOut{};
+      const char* next = first_where([](unsigned char letter) { return kStructural[letter]; });
       at_ = next + 1;
       if (*next == '"') {
         rest_of_string();

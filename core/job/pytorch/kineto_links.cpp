@@ -178,19 +178,19 @@ int KinetoEvents::group_of(const CallArgs& args, TorchTrace& trace) {
 std::vector<Step> KinetoEvents::stretched_steps() const {
   std::vector<Step> steps = steps_;
   if (steps.empty()) return steps;
-  int64_t first_own_ns = INT64_MAX;
+  int64_t first_correlation = INT64_MAX;
   for (const GpuWork& work : work_) {
     const Launch* launch = launch_of(work.correlation);
     const int step = launch == nullptr ? -1 : step_at(launch->time_ns);
     if (step < 0) continue;
     steps[step].time.end_ns = std::max(steps[step].time.end_ns, work.time.end_ns);
-    first_own_ns = std::min(first_own_ns, work.time.start_ns);
+    first_correlation = std::min(first_correlation, work.correlation);
   }
-  // What was launched earlier is not the first step's work.
+  // What was launched earlier belongs to the step before the first.
   int64_t free_ns = 0;
   for (const GpuWork& work : work_)
-    if (first_own_ns != INT64_MAX && work.time.start_ns < first_own_ns)
-      free_ns = std::max(free_ns, std::min(work.time.end_ns, first_own_ns));
+    if (first_correlation != INT64_MAX && work.correlation > 0 && work.correlation < first_correlation)
+      free_ns = std::max(free_ns, work.time.end_ns);
   for (Step& step : steps) {
     step.time.start_ns = std::max(step.time.start_ns, free_ns);
     free_ns = step.time.end_ns = std::max(step.time.end_ns, step.time.start_ns);
