@@ -60,7 +60,7 @@ class Annotate : public Command {
   bool json_ = false;
 };
 
-const bool kRegistered = register_command<Annotate>(
+const bool kAnnotateRegistered = register_command<Annotate>(
     {.position = 90,
      .name = "annotate",
      .summary = "Copy PyTorch's traces, adding group, peers, sizes, bandwidth and waiting time to each NCCL kernel",

@@ -130,7 +130,7 @@ class Export : public Command {
   double from_s_ = 0, to_s_ = 0;
 };
 
-const bool kRegistered = register_command<Export>(
+const bool kExportRegistered = register_command<Export>(
     {.position = 80,
      .name = "export",
      .summary = "Write the job for Perfetto, TensorBoard, Holistic Trace Analysis or torchfrtrace",

@@ -82,7 +82,8 @@ def test_perfetto_finds_the_slices_flows_and_counters(job, perfetto, tmp_path):
         """select json_array(p.pid - 1, s.ts, s.dur, extract_arg(s.arg_set_id, 'debug.count'),
                              extract_arg(s.arg_set_id, 'debug.peer'), extract_arg(s.arg_set_id, 'debug.group'),
                              extract_arg(s.arg_set_id, 'debug.members'))
-           from slice s join process_track t on s.track_id = t.id join process p using (upid) where s.category = 'gpu'""",
+           from slice s join process_track t on s.track_id = t.id join process p using (upid)
+           where s.category = 'gpu'""",
         """select a.category || ' ' || a.name || ' | ' || b.category || ' ' || b.name
            from flow join slice a on a.id = slice_out join slice b on b.id = slice_in""",
         """select cast(sum(w.dur) as text) from slice w join slice s on w.parent_id = s.id
@@ -108,7 +109,8 @@ def test_perfetto_finds_the_slices_flows_and_counters(job, perfetto, tmp_path):
 
 
 def test_perfetto_shows_a_hang(hung_job, perfetto, tmp_path):
-    query = "select name || ' ' || extract_arg(arg_set_id, 'debug.count') from slice where category = 'unfinished' and dur > 2e8"
+    query = """select name || ' ' || extract_arg(arg_set_id, 'debug.count')
+               from slice where category = 'unfinished' and dur > 2e8"""
     errors, unfinished = perfetto(export(hung_job, "perfetto", tmp_path), IMPORT_ERRORS, query)
     assert errors == []
     assert sorted(unfinished) == [f"AllReduce (unfinished: started) {count}" for count in (1024, 1024, 1024, 2000)]

@@ -279,6 +279,11 @@ def test_overlap_agrees_with_htas_on_the_same_steps(optional_data, tmp_path, nam
     assert overlaps == pytest.approx(HTA_OVERLAPS[name], abs=0.005)
 
 
+def test_overlap_agrees_with_htas_on_all_steps(optional_data):
+    (rank,) = cli_json("summary", optional_data("hta-2022-legacy"))["overlap"]
+    assert rank["overlap_percent"] == pytest.approx(69.07, abs=0.005)  # with include_last_profiler_step=True
+
+
 def test_real_traces_give_their_groups_and_sizes(optional_data):
     longest = max(cli_json("ops", optional_data("hta-ddp-pgmeta")), key=lambda op: op["dur_ns"])
     assert pick(longest, "op", "count", "comm_label", "comm_size") == ("AllReduce", 2049000, "default_pg:0", 2)

@@ -1,6 +1,7 @@
 #include "core/job/pytorch/kernel_match.h"
 
 #include <algorithm>
+#include <numeric>
 #include <unordered_map>
 #include <utility>
 
@@ -129,8 +130,11 @@ class KernelMatcher {
   // A communicator runs its kernels in order, so of two that cross one is wrong.
   void drop_crossings() {
     std::unordered_map<int, int> latest;  // kernel, by communicator
-    std::vector<int> crossing;
-    for (int i = 0; i < count(); ++i) {
+    std::vector<int> by_start(count()), crossing;
+    std::iota(by_start.begin(), by_start.end(), 0);
+    std::stable_sort(by_start.begin(), by_start.end(),
+                     [&](int a, int b) { return kernels_[a]->time.start_ns < kernels_[b]->time.start_ns; });
+    for (const int i : by_start) {
       if (matches_[i].launch < 0) continue;
       const int before = std::exchange(latest.try_emplace(launches_[matches_[i].launch].comm, i).first->second, i);
       if (matches_[before].launch > matches_[i].launch) crossing.insert(crossing.end(), {before, i});
@@ -195,7 +199,8 @@ class KernelMatcher {
     constexpr int64_t kSlackNs = 5'000'000;
     const TorchKernel& kernel = *kernels_[i];
     const OwnLaunch& launch = launches_[j];
-    if (launch.start_ns >= 0) return std::abs(kernel.time.start_ns - offset_ns - launch.start_ns) <= 4 * kSlackNs;
+    if (launch.start_ns >= 0)
+      return std::abs(kernel.time.start_ns - offset_ns - launch.start_ns) <= 4 * kSlackNs + launch.clock_error_ns;
     if (launch.call_ns < 0) return true;
     return launch.call_ns <= kernel.time.end_ns - offset_ns + kSlackNs &&
            (kernel.launch_ns < 0 || !kernel.replayed || launch.call_ns >= kernel.launch_ns - offset_ns - kSlackNs);
@@ -217,6 +222,7 @@ void OwnLaunch::add(const Op& op) {
   kinds |= kind_bit(op.op);
   bytes = first ? op.bytes : kAbsent;
   call_ns = std::max(call_ns, op.call_ns);
+  clock_error_ns = std::max(clock_error_ns, op.clock_error_ns);
   replayed |= op.graph >= 0;
   const bool timed = op.timed() && (first || start_ns >= 0);
   start_ns = !timed ? kAbsent : first ? op.start_ns : std::min(start_ns, op.start_ns);

@@ -16,6 +16,7 @@ struct OwnLaunch {
   int64_t end_ns = kAbsent;
   int64_t bytes = kAbsent;  // if it is one operation
   int32_t comm = -1;
+  int32_t clock_error_ns = 0;
   uint16_t kinds = 0;  // a bit for each kind of operation
   bool replayed = false;
   bool after_gap = false;  // launches before it may be missing
