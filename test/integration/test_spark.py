@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -62,6 +63,10 @@ def cluster(suite_python, tmp_path):
         yield {**env, "MASTER": url}
 
 
+def close_to(figure, rounding=0):
+    return None if figure is None else pytest.approx(figure, rel=1e-3, abs=rounding)
+
+
 def assert_same_figures(rows, ranks, summary):
     def key(row):
         return row["comm"], row["op"], row["bytes"], row.get("algo")
@@ -72,21 +77,22 @@ def assert_same_figures(rows, ranks, summary):
     for each, row in theirs.items():
         assert (ours[each]["calls"], ours[each]["timed_calls"]) == (row["calls"], row["timed_calls"]), each
         for name in ("min_ns", "p50_ns", "p90_ns", "p99_ns", "max_ns", "algbw_gbs", "busbw_gbs", "transfer_s"):
-            assert ours[each][name] == pytest.approx(row.get(name), rel=1e-3), (each, name)
-        assert ours[each]["wait_s"] == pytest.approx(row.get("wait_s"), rel=1e-3, abs=1e-6), each
+            assert ours[each][name] == close_to(row.get(name)), (each, name)
+        assert ours[each]["wait_s"] == close_to(row.get("wait_s"), 1e-6), each
     by_rank = {row["rank"]: row for row in ranks if row["job"] == summary["job"]}
     assert len(by_rank) == len(summary["ranks"])
     for rank in summary["ranks"]:
         assert (by_rank[rank["rank"]]["src"], by_rank[rank["rank"]]["ops"]) == (rank["src"], rank["ops"])
         for name in ("wait_s", "transfer_s"):
-            assert by_rank[rank["rank"]][name] == pytest.approx(rank[name], rel=1e-3, abs=1e-6), (rank["rank"], name)
+            assert by_rank[rank["rank"]][name] == close_to(rank.get(name), 1e-6), (rank["rank"], name)
 
 
 def test_gives_the_commands_figures(cluster, suite_python, run_job, tmp_path):
     traces = tmp_path / "nccl-traces"
-    run_job(scenarios_healthy.mixed, ranks=4, traces=traces / "mixed", env={"NCCL_PROFILER_COMPRESS": 1})
-    fused = {"groups": 5, "calls": 4}
-    run_job(scenarios_healthy.fused_all_reduces, args=fused, launcher="none", traces=traces / "fused")
+    shutil.copytree(run_job(scenarios_healthy.mixed, ranks=4).traces, traces / "mixed")
+    subprocess.run(["zstd", "-q", "--rm", *trace_files(traces / "mixed")], check=True)
+    fused = run_job(scenarios_healthy.fused_all_reduces, args={"groups": 5, "calls": 4}, launcher="none")
+    shutil.copytree(fused.traces, traces / "fused")
     shape = {"ranks": 32, "tensor": 4, "pipeline": 2, "steps": 12}
     simulated(traces / "skewed", straggler=5, clock_skew_ms=300, job="skewed", **shape)
     simulated(traces / "hung", ranks=8, tensor=2, pipeline=2, fault="stopped_host", seed=2)
