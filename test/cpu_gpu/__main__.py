@@ -37,6 +37,7 @@ def main() -> int:
         finally:
             for process in processes:
                 launcher.kill(process)
+            launcher.remove_shared_memory(Path(folder))
     return 1 if any(codes) else 0
 
 

@@ -133,6 +133,15 @@ def kill(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
+def remove_shared_memory(folder: Path) -> None:
+    """Removes what the ended job in this folder has left in /dev/shm."""
+    listing = folder / "shared-memory.txt"
+    if listing.exists():
+        for path in listing.read_text().splitlines():
+            Path(path).unlink(missing_ok=True)
+        listing.unlink()
+
+
 def clean_environment() -> dict[str, str]:
     """This process's variables, less those of NCCL and of any launcher that it runs under."""
     return {

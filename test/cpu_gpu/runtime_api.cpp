@@ -1,6 +1,5 @@
 // The CUDA runtime calls that NCCL and simple programs make, served from host memory and threads.
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,6 +11,7 @@
 #include "test/cpu_gpu/idle.h"
 #include "test/cpu_gpu/nccl_binary.h"
 #include "test/cpu_gpu/network.h"
+#include "test/cpu_gpu/shared_memory.h"
 #include "test/cpu_gpu/stream.h"
 
 namespace cpu_gpu {
@@ -59,16 +59,6 @@ int fill(void* to, int value, size_t bytes) {
   return kSuccess;
 }
 
-// NCCL reserves and clears tens of megabytes of shared memory for each communicator. These two leave it sparse.
-int reserve_nothing(int file, int /*mode*/, off_t offset, off_t bytes) { return ftruncate(file, offset + bytes); }
-
-void* fill_shared_memory(void* to, int value, size_t bytes) {
-  size_t pages = value == 0 && bytes >= 1 << 20 ? bytes / 4096 * 4096 : 0;
-  if (pages && madvise(to, pages, MADV_REMOVE) != 0) pages = 0;  // it was other memory
-  memset(static_cast<char*>(to) + pages, value, bytes - pages);
-  return to;
-}
-
 int submit(Stream* stream, Work work) {
   resolve(stream).submit(std::move(work));
   return kSuccess;
@@ -94,8 +84,7 @@ void cpuGpuAttach() {
     redirect_cuda_runtime();
     take_over_socket_sends();
     if (setting("CPUGPU_SPIN", 0) == 0) turn_spins_into_sleeps();
-    replace_import("fallocate", reinterpret_cast<void*>(&reserve_nothing));
-    replace_import("memset", reinterpret_cast<void*>(&fill_shared_memory));
+    take_over_shared_memory();
   });
 }
 __attribute__((constructor)) static void attach_to_linked_nccl() {

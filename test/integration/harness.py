@@ -15,7 +15,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cpu_gpu.launcher import BUILD, ROOT, Cluster, clean_environment, kill, library_path, scenario_command, start
+from cpu_gpu.launcher import (
+    BUILD,
+    ROOT,
+    Cluster,
+    clean_environment,
+    kill,
+    library_path,
+    remove_shared_memory,
+    scenario_command,
+    start,
+)
 from cpu_gpu.releases import Release
 
 Line = dict[str, Any]
@@ -139,6 +149,8 @@ class RealJob:
         """Sends SIGKILL to one rank's process, or to all."""
         for process in self.processes if rank is None else [self.processes[rank // self.cluster.gpus_per_process]]:
             kill(process)
+        if rank is None:
+            remove_shared_memory(self._stand_in_folder)
         return self
 
     def signal(self, name: str) -> None:

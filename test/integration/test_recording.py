@@ -141,6 +141,13 @@ def test_an_abort_from_a_watchdog_loses_nothing(run_job):
     assert len(job.lines("comm_end")) == 2
 
 
+@pytest.mark.nccl(min="2.26", below="2.31")
+def test_a_small_dev_shm_costs_the_gpu_times_and_no_call(run_job):
+    job = run_job(healthy.all_reduces, env={"CPUGPU_SHM_MIB": 64})
+    assert {op["untimed"] for op in truth.check(job)} == {"level_calls"}
+    assert "--shm-size" in job.output
+
+
 def test_the_header_says_who_wrote_the_file(run_job, nccl):
     job = run_job(healthy.all_reduces, ranks=4, nodes=2, env={"TORCHELASTIC_RUN_ID": "night run"})
     headers = [job.lines(rank=rank)[0] for rank in range(4)]
