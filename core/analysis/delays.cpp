@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace nccl_profiler {
 namespace {
 
 constexpr size_t kMostEdges = 16, kMostMarks = 16;
 constexpr size_t kLargestPairBatch = 8;  // a larger one is an all-to-all or the like
-constexpr size_t kFewestRecords = 7, kMostHeld = 64;
-constexpr int64_t kSwingsInARecord = 8;
+constexpr size_t kMostHeld = 64;
+constexpr int64_t kFewestRecords = 7, kSwingsInARecord = 8;
 
 uint64_t role_bit(const Job& job, const Op& op) {
   const int size = op.comm < 0 ? 0 : job.comms[op.comm].size();
@@ -117,11 +118,10 @@ void DelayTracker::advance_reading(RankState& state, const Launch& launch, bool 
       state.reading.host_ns += std::clamp<int64_t>(launch.call_ns - state.busy_until_ns, 0, gap_ns);
     }
   }
+  ++state.reading.launches;
   state.busy_until_ns = std::max(state.busy_until_ns, timed ? launch.end_ns : launch.call_ns);
-  // A send to self has no stamps, and waits for nobody.
-  state.after_untimed = std::any_of(launch.ops.begin(), launch.ops.end(), [](const Op& op) {
-    return !op.timed() && (!is_p2p(op.op) || op.peer != op.comm_rank);
-  });
+  state.after_untimed =
+      std::any_of(launch.ops.begin(), launch.ops.end(), [](const Op& op) { return !op.timed() && !is_to_self(op); });
 }
 
 void DelayTracker::arrive(size_t index, const Arrival* arrival) {
@@ -260,13 +260,19 @@ void DelayTracker::compare_pair(int comm, const Arrival& send, const Arrival& re
   const auto most_own_ns = [](const Reading& now, const Reading& then) {
     return now.own_ns + now.unseen_ns - then.own_ns - then.unseen_ns;
   };
+  const auto same_lap = [](Edge::End& end, const Reading& now) {
+    const int64_t launches = now.launches - end.last.launches, before = std::exchange(end.lap_launches, launches);
+    return before == 0 || before == launches;
+  };
+  const bool same_send = same_lap(from, send.reading), same_recv = same_lap(to, recv.reading);
+  from.lockstep = to.lockstep = from.lockstep && same_send && same_recv;
   const Reading sent_before = from.last;
   advance_end(comm, from, send, most_own_ns(recv.reading, to.last), recv.reading.host_ns - to.last.host_ns);
   advance_end(comm, to, recv, most_own_ns(send.reading, sent_before), send.reading.host_ns - sent_before.host_ns);
 }
 
 bool DelayTracker::Edge::End::drifts() const {
-  return records >= kFewestRecords && record_ns >= kSwingsInARecord * swing_ns;
+  return lockstep || (records >= kFewestRecords && record_ns >= kSwingsInARecord * swing_ns);
 }
 
 bool DelayTracker::drifts(int rank) const {
@@ -282,8 +288,13 @@ void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival,
   end.host_behind_ns += arrival.reading.host_ns - end.last.host_ns - peer_host_ns;
   end.last = arrival.reading;
   end.swing_ns = std::max(end.swing_ns, -end.behind_ns);
-  if (end.behind_ns < kSmallestNs || end.waited_for_ns < kSmallestNs) return;
+  if (end.behind_ns >= kSmallestNs && end.waited_for_ns >= kSmallestNs) blame_end(comm, end, arrival);
+  if (!end.lockstep) return;
+  end.behind_ns = end.host_behind_ns = end.waited_for_ns = end.swing_ns = end.record_ns = end.records = 0;
+  end.blamed_ns = ranks_[arrival.rank].blamed_ns[1];
+}
 
+void DelayTracker::blame_end(int comm, Edge::End& end, const Arrival& arrival) {
   int64_t& blamed_ns = ranks_[arrival.rank].blamed_ns[1];
   Delay delay{.rank = arrival.rank, .comm = comm, .evidence = Evidence::kPairs, .time_ns = arrival.time_ns};
   delay.ns = std::min(end.behind_ns, end.waited_for_ns);

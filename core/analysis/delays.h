@@ -13,6 +13,9 @@
 
 namespace nccl_profiler {
 
+// Such a Send or Recv may have no stamps, but it waits for nobody.
+inline bool is_to_self(const Op& op) { return is_p2p(op.op) && op.peer >= 0 && op.peer == op.comm_rank; }
+
 // The two kinds of evidence see the same delays, so they are never added up.
 enum class Evidence : uint8_t { kCollectives, kPairs };
 
@@ -37,6 +40,7 @@ class DelayTracker : public ReplaySink {
     int64_t host_ns = 0;    // of `own_ns`, before the next call was made
     int64_t unseen_ns = 0;  // may hide an untimed or lost operation
     int64_t setup_ns = 0;   // may hide NCCL connecting to peers
+    int64_t launches = 0;
   };
 
   DelayTracker(const Job& job, std::function<void(const Delay&)> on_delay);
@@ -74,16 +78,18 @@ class DelayTracker : public ReplaySink {
   };
 
   // The messages from one rank to another. In a pipeline the difference between their own times swings within each
-  // step, which is the bubble. Only a difference beyond all earlier ones is a delay.
+  // step, which is the bubble. Only a difference beyond all earlier ones is a delay, unless the two run in lockstep.
   struct Edge {
     struct End {
       Reading last;
+      int64_t lap_launches = 0;
+      bool lockstep = true;   // every lap so far held equally many launches, on both ends
       int64_t behind_ns = 0;  // minus its record so far
       int64_t host_behind_ns = 0;
       int64_t waited_for_ns = 0;
       int64_t blamed_ns = 0;
       int64_t record_ns = 0, swing_ns = 0;  // the swing is the farthest that it fell back from a record
-      size_t records = 0;
+      int64_t records = 0;
       std::vector<Delay> held;  // until the records dwarf the swing, they may be the pipeline filling, or chance
 
       bool drifts() const;
@@ -143,6 +149,7 @@ class DelayTracker : public ReplaySink {
   std::pair<int64_t, int64_t> medians(int64_t Lap::*member);
   void arrive_at_pair(const Op& op, const Arrival& arrival);
   void compare_pair(int comm, const Arrival& send, const Arrival& recv);
+  void blame_end(int comm, Edge::End& end, const Arrival& arrival);
   void advance_end(int comm, Edge::End& end, const Arrival& arrival, int64_t peer_own_ns, int64_t peer_host_ns);
 
   const Job& job_;

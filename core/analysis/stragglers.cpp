@@ -109,14 +109,14 @@ void Stragglers::on_match(const Match& match) {
 
 void Stragglers::on_launch(const Launch& launch) {
   tracker_.on_launch(launch);
-  const State state = launch.ops.front().state;
-  if (state == State::kDone || state == State::kUnknown)
-    (launch.start_ns == kAbsent ? untimed_ops_ : timed_ops_) += std::ssize(launch.ops);
+  for (const Op& op : launch.ops) {
+    const bool unfinished = op.state != State::kDone && op.state != State::kUnknown;
+    if (!unfinished && !is_to_self(op)) ++(op.timed() ? timed_ops_ : untimed_ops_);
+  }
   if (launch.start_ns == kAbsent) return;
   if (time_.start_ns == kAbsent || launch.start_ns < time_.start_ns) time_.start_ns = launch.start_ns;
   time_.end_ns = std::max(time_.end_ns, launch.end_ns);
-  if (first_compared_ns_ == kAbsent &&
-      (tracker_.compared(launch.rank, Evidence::kCollectives) || tracker_.compared(launch.rank, Evidence::kPairs))) {
+  if (first_compared_ns_ == kAbsent && tracker_.compared(launch.rank, best_evidence(launch.rank))) {
     first_compared_ns_ = launch.start_ns;
   }
   if (launch.wait_ns == kAbsent) return;
@@ -126,12 +126,16 @@ void Stragglers::on_launch(const Launch& launch) {
   times.split = true;
 }
 
+Evidence Stragglers::best_evidence(int rank) const {
+  return tracker_.compared(rank, Evidence::kCollectives) ? Evidence::kCollectives : Evidence::kPairs;
+}
+
 void Stragglers::add(const Delay& delay) {
   const int evidence = static_cast<int>(delay.evidence);
   tallies_[evidence][delay.rank].add(delay);
   if (delay.ns < 0) return;
   times_[delay.rank].delay_ns[evidence] += delay.new_ns;
-  if (delay.evidence == Evidence::kCollectives) {
+  if (delay.evidence == best_evidence(delay.rank)) {
     for (size_t level = 0; level < kPauseNs.size() && delay.new_ns >= kPauseNs[level]; ++level)
       paused_[level].add(delay.time_ns - delay.new_ns, delay.time_ns);
     if (delay.new_ns > longest_.new_ns) longest_ = delay;
@@ -195,10 +199,13 @@ Stragglers::Standout Stragglers::own_time_standout(int rank) const {
 }
 
 Pauses Stragglers::pauses_except(const std::vector<bool>& excluded) const {
+  const auto tally = [&](int rank) -> const DelayTally& {
+    return tallies_[static_cast<int>(best_evidence(rank))][rank];
+  };
   const auto count_from = [&](int size_class) {
     int64_t count = 0;
-    for (size_t rank = 0; rank < excluded.size(); ++rank)
-      count += excluded[rank] ? 0 : tallies_[0][rank].from_class(size_class).count;
+    for (int rank = 0; rank < std::ssize(excluded); ++rank)
+      count += excluded[rank] ? 0 : tally(rank).from_class(size_class).count;
     return count;
   };
   // Noise thins out as it grows. Short pauses count only where they stand clear of it, with few delays just below.
@@ -212,7 +219,7 @@ Pauses Stragglers::pauses_except(const std::vector<bool>& excluded) const {
   Pauses pauses;
   int64_t all_ns = 0, counted_ns = 0;
   for (int rank = 0; rank < static_cast<int>(excluded.size()); ++rank) {
-    const DelayTally::Sum sum = tallies_[0][rank].from_class(DelayTally::size_class(kPauseNs[level]));
+    const DelayTally::Sum sum = tally(rank).from_class(DelayTally::size_class(kPauseNs[level]));
     all_ns += sum.ns;
     if (excluded[rank] || sum.count == 0) continue;
     pauses.ranks.push_back(rank);
@@ -230,21 +237,24 @@ bool Stragglers::is_rotating(const Pauses& pauses) const {
          ratio(pauses.cost_ns, time_.end_ns - first_compared_ns_) >= kSmallestPauseShare;
 }
 
-// Fills in `stragglers` and `uneven_ranks`.
-void Stragglers::name_ranks(StragglerVerdict& verdict) const {
+// Fills in `stragglers` and `uneven_ranks`. Returns the ranks that are often late by design, whose delays are no
+// pauses.
+std::vector<bool> Stragglers::name_ranks(StragglerVerdict& verdict) const {
   std::vector<Straggler>& named = verdict.stragglers;
-  std::vector<bool> judged(job_.ranks.size());
+  std::vector<bool> judged(job_.ranks.size()), by_design = judged;
   for (const Evidence evidence : {Evidence::kCollectives, Evidence::kPairs}) {
     for (Straggler straggler : outliers(evidence)) {
       if (judged[straggler.rank]) continue;
       judged[straggler.rank] = true;
       const auto [beyond_ns, spread_ns, has_twins] = own_time_standout(straggler.rank);
       // Records among pairs also come from the luck of moving pauses, which scatters the other ranks' times too.
-      if (evidence == Evidence::kPairs && beyond_ns < 2 * spread_ns) continue;
+      const bool stands_out =
+          3 * beyond_ns >= straggler.cost_ns && (evidence != Evidence::kPairs || beyond_ns >= 2 * spread_ns);
+      by_design[straggler.rank] = !stands_out && evidence == best_evidence(straggler.rank);
 
       const bool in_pipeline = tracker_.compared(straggler.rank, Evidence::kPairs);
       straggler.unique_stage = in_pipeline && !has_twins;
-      if (3 * beyond_ns >= straggler.cost_ns) {
+      if (stands_out) {
         // What the other replicas of its stage need too is not its fault.
         if (in_pipeline) straggler.cost_ns = std::min(straggler.cost_ns, beyond_ns);
         named.push_back(straggler);
@@ -255,25 +265,24 @@ void Stragglers::name_ranks(StragglerVerdict& verdict) const {
   }
   std::stable_sort(named.begin(), named.end(), [](const auto& a, const auto& b) { return a.cost_ns > b.cost_ns; });
   while (!named.empty() && named.back().cost_ns * kLesserCause < named.front().cost_ns) named.pop_back();
+  return by_design;
 }
 
 StragglerVerdict Stragglers::verdict() const {
   StragglerVerdict verdict{
       .longest = longest_, .untimed_ops = untimed_ops_, .timed_ops = timed_ops_, .time = time_, .ranks = times_};
   for (int rank = 0; rank < static_cast<int>(job_.ranks.size()); ++rank) {
-    const bool in_collectives = tracker_.compared(rank, Evidence::kCollectives);
-    verdict.evidence.push_back(in_collectives ? Evidence::kCollectives : Evidence::kPairs);
-    if (in_collectives || tracker_.compared(rank, Evidence::kPairs)) ++verdict.compared_ranks;
+    verdict.evidence.push_back(best_evidence(rank));
+    if (tracker_.compared(rank, best_evidence(rank))) ++verdict.compared_ranks;
   }
-  name_ranks(verdict);
 
+  std::vector<bool> explained = name_ranks(verdict);
   std::vector<Straggler>& named = verdict.stragglers;
-  std::vector<bool> explained(job_.ranks.size());
-  for (const int rank : verdict.uneven_ranks) explained[rank] = true;
   const Pauses all = pauses_except(explained);
   if (is_rotating(all)) {
-    std::erase_if(named,
-                  [&](const Straggler& one) { return one.evidence == Evidence::kPairs && one.cost_ns < all.cost_ns; });
+    std::erase_if(named, [&](const Straggler& one) {
+      return one.evidence != best_evidence(one.rank) && one.cost_ns < all.cost_ns;
+    });
     // Many ranks that are never late at the same moment only take turns.
     const bool take_turns = named.size() >= 3 && 4 * std::ssize(named) >= verdict.compared_ranks &&
                             ratio(all.cost_ns, all.count * all.mean_ns) > 0.8;

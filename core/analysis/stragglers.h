@@ -79,11 +79,12 @@ class Stragglers : public ReplaySink {
     bool has_twins = false;
   };
 
+  Evidence best_evidence(int rank) const;
   void add(const Delay& delay);
   std::vector<Straggler> outliers(Evidence evidence) const;
   Standout own_time_standout(int rank) const;
   Pauses pauses_except(const std::vector<bool>& excluded) const;
-  void name_ranks(StragglerVerdict& verdict) const;
+  std::vector<bool> name_ranks(StragglerVerdict& verdict) const;
   bool is_rotating(const Pauses& pauses) const;
 
   const Job& job_;

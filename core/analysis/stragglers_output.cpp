@@ -25,6 +25,8 @@ std::string share_text(int64_t ns, const Interval& time) {
   return percent < 1 ? "under 1%" : fmt::format("{:.0f}%", std::min(percent, 100.0));
 }
 
+bool many_untimed(const StragglerVerdict& verdict) { return verdict.untimed_ops > 1 + verdict.timed_ops / 100; }
+
 std::string place_text(const Rank& rank) {
   std::string text = rank.node();
   if (rank.header.device != kAbsent) text += fmt::format("{}GPU {}", text.empty() ? "" : ", ", rank.header.device);
@@ -53,6 +55,8 @@ Statement describe(const Job& job, const StragglerVerdict& verdict, const Stragg
   if (!straggler.ongoing) when += " until " + into_job(straggler.time.end_ns);
   std::string detail = fmt::format("It was late {}, by {} on average, {}. {}", counted(straggler.delays, "time"),
                                    duration(straggler.mean_delay_ns), when, cause_sentence(straggler));
+  if (many_untimed(verdict))
+    detail += fmt::format(" It may have cost more: {} have no GPU times.", counted(verdict.untimed_ops, "operation"));
   if (straggler.unique_stage)
     detail += " No other rank runs the same pipeline stage, so that stage may simply have more to do.";
   return {Tone::kSlow,
@@ -131,7 +135,7 @@ Statement describe_no_straggler(const Job& job, const StragglerVerdict& verdict)
   if (const int unseen = static_cast<int>(job.ranks.size()) - verdict.compared_ranks; unseen > 0)
     detail +=
         fmt::format(" {} of {} could not be compared.", counted(unseen, "rank"), count_text(std::ssize(job.ranks)));
-  if (verdict.untimed_ops > verdict.timed_ops / 100)
+  if (many_untimed(verdict))
     detail += fmt::format(" {} without GPU times may hide one.", counted(verdict.untimed_ops, "operation"));
   if (const Delay& longest = verdict.longest; longest.new_ns >= 1'000'000) {
     detail += fmt::format(" The longest single delay was {}, by rank {}, {} into the trace.", duration(longest.new_ns),

@@ -110,6 +110,24 @@ TEST_CASE("pauses on random stages of a bare pipeline make no straggler") {
   }
 }
 
+TEST_CASE("a bare pipeline shows its slow stage, its moving pauses, and no fault in light ends") {
+  const auto bare = [](int microbatches, const std::function<int(int, int)>& delay_ms) {
+    return judge(
+        changed({.ranks = 4, .pipeline = 4, .microbatches = microbatches}, [&](int rank, int step, auto& calls) {
+          calls.pop_back();
+          calls[1].compute_ns += delay_ms(rank, step) * kMs;
+        }));
+  };
+  for (const int microbatches : {1, 4}) {
+    CAPTURE(microbatches);
+    const StragglerVerdict slow = bare(microbatches, [](int rank, int) { return rank == 2 ? 40 : 0; });
+    REQUIRE(named(slow) == std::vector{2});
+    CHECK(cost_error(slow.stragglers[0], 40 * kSteps) < 0.15);
+    CHECK(bare(microbatches, [](int rank, int) { return rank % 3 == 0 ? 0 : 40; }).pattern == Pattern::kNone);
+  }
+  CHECK(bare(1, [](int rank, int step) { return step % 4 == rank ? 40 : 0; }).pattern == Pattern::kRotating);
+}
+
 TEST_CASE("ranks that are each slow for a while take turns") {
   const auto verdict = judge(delayed({.ranks = 8}, [](int rank, int step) { return step / 8 == rank ? 40 : 0; }));
   CHECK(verdict.pattern == Pattern::kRotating);
