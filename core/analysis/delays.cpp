@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kMostEdges = 16, kMostMarks = 16;
 constexpr size_t kLargestPairBatch = 8;  // a larger one is an all-to-all or the like
-constexpr size_t kMostHeld = 64;
+constexpr size_t kMostHeld = 64, kMostKernelsAhead = 1024;
 constexpr int64_t kFewestRecords = 7, kSwingsInARecord = 8;
 
 uint64_t role_bit(const Job& job, const Op& op) {
@@ -100,6 +100,19 @@ void DelayTracker::on_launch(const Launch& launch) {
     if (is_p2p(op.op) && op.match >= 0 && op.timed()) arrive_at_pair(op, arrival);
 }
 
+// A host that does not wait for its GPU prepares the next call while a kernel waits for a late peer. That peer still
+// has to do the same afterwards, which is no further delay. Time up to a kernel's end may have been spent waiting for
+// it.
+int64_t DelayTracker::host_work_during_kernels(RankState& state, const Launch& launch) {
+  std::deque<Interval>& kernels = state.kernels;
+  while (!kernels.empty() && (kernels.front().end_ns <= launch.call_ns || kernels.size() > kMostKernelsAhead))
+    kernels.pop_front();
+  const int64_t work_ns = kernels.empty() ? 0 : launch.call_ns - std::max(kernels.front().start_ns, state.last_call_ns);
+  state.last_call_ns = std::max(state.last_call_ns, launch.call_ns);
+  if (launch.start_ns != kAbsent) kernels.push_back({launch.start_ns, launch.end_ns});
+  return work_ns;
+}
+
 void DelayTracker::advance_reading(RankState& state, const Launch& launch, bool connecting) {
   const std::vector<Gap>& lost = job_.ranks[launch.rank].gaps;
   const bool after_loss = state.next_gap < lost.size() && lost[state.next_gap].first_order < state.last_order;
@@ -108,6 +121,8 @@ void DelayTracker::advance_reading(RankState& state, const Launch& launch, bool 
   // An untimed kernel cannot start before its call, so the time until then is still the rank's own.
   const bool timed = launch.start_ns != kAbsent;
   const int64_t gap_ns = (timed ? launch.start_ns : launch.call_ns) - state.busy_until_ns;
+  const int64_t ahead_ns = host_work_during_kernels(state, launch) - std::max<int64_t>(gap_ns, 0);
+  if (!connecting && ahead_ns > 0) state.reading.ahead_ns += ahead_ns;
   if (state.busy_until_ns != kAbsent && gap_ns > 0) {
     if (connecting) {
       state.reading.setup_ns += gap_ns;
@@ -145,9 +160,10 @@ void DelayTracker::close(const Gathering& gathering) {
       continue;
     const RankState& state = ranks_[arrival.rank];
     const Reading &now = arrival.reading, &then = mark.reading;
-    const int64_t own_ns = now.own_ns - then.own_ns;
-    laps_.push_back({&arrival, &mark, own_ns, own_ns + now.unseen_ns - then.unseen_ns + now.setup_ns - then.setup_ns,
-                     now.host_ns - then.host_ns, arrival.wait_ns, state.waited_for_ns - mark.waited_for_ns});
+
+    laps_.push_back({&arrival, &mark, now.own_ns - then.own_ns,
+                     now.most_own_ns() - then.most_own_ns() + now.setup_ns - then.setup_ns, now.host_ns - then.host_ns,
+                     arrival.wait_ns, state.waited_for_ns - mark.waited_for_ns});
   }
   if (laps_.size() >= 2) compare_laps(gathering.comm);
 
@@ -257,9 +273,7 @@ void DelayTracker::compare_pair(int comm, const Arrival& send, const Arrival& re
   sender.compared[1] = receiver.compared[1] = true;
   if (recv.waited_for == send.rank) from.waited_for_ns += std::max<int64_t>(recv.wait_ns, 0);
   if (send.waited_for == recv.rank) to.waited_for_ns += std::max<int64_t>(send.wait_ns, 0);
-  const auto most_own_ns = [](const Reading& now, const Reading& then) {
-    return now.own_ns + now.unseen_ns - then.own_ns - then.unseen_ns;
-  };
+
   const auto same_lap = [](Edge::End& end, const Reading& now) {
     const int64_t launches = now.launches - end.last.launches, before = std::exchange(end.lap_launches, launches);
     return before == 0 || before == launches;
@@ -267,8 +281,10 @@ void DelayTracker::compare_pair(int comm, const Arrival& send, const Arrival& re
   const bool same_send = same_lap(from, send.reading), same_recv = same_lap(to, recv.reading);
   from.lockstep = to.lockstep = from.lockstep && same_send && same_recv;
   const Reading sent_before = from.last;
-  advance_end(comm, from, send, most_own_ns(recv.reading, to.last), recv.reading.host_ns - to.last.host_ns);
-  advance_end(comm, to, recv, most_own_ns(send.reading, sent_before), send.reading.host_ns - sent_before.host_ns);
+  advance_end(comm, from, send, recv.reading.most_own_ns() - to.last.most_own_ns(),
+              recv.reading.host_ns - to.last.host_ns);
+  advance_end(comm, to, recv, send.reading.most_own_ns() - sent_before.most_own_ns(),
+              send.reading.host_ns - sent_before.host_ns);
 }
 
 bool DelayTracker::Edge::End::drifts() const {

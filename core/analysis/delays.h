@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <functional>
 #include <vector>
 
@@ -40,7 +41,11 @@ class DelayTracker : public ReplaySink {
     int64_t host_ns = 0;    // of `own_ns`, before the next call was made
     int64_t unseen_ns = 0;  // may hide an untimed or lost operation
     int64_t setup_ns = 0;   // may hide NCCL connecting to peers
+    int64_t ahead_ns = 0;   // not between kernels: what the host got done during them, by running ahead
     int64_t launches = 0;
+
+    // The most that the rank can have needed for itself, apart from connecting.
+    int64_t most_own_ns() const { return own_ns + unseen_ns + ahead_ns; }
   };
 
   DelayTracker(const Job& job, std::function<void(const Delay&)> on_delay);
@@ -114,6 +119,8 @@ class DelayTracker : public ReplaySink {
     };
     Reading reading;
     int64_t busy_until_ns = kAbsent;
+    int64_t last_call_ns = kAbsent;
+    std::deque<Interval> kernels;  // those that had not ended by the last call
     int64_t last_order = kAbsent;
     std::array<int64_t, 2> blamed_ns{};  // by Evidence
     int64_t waited_for_ns = 0;           // by those that it sends to and receives from
@@ -141,6 +148,7 @@ class DelayTracker : public ReplaySink {
     int64_t own_ns = 0, most_own_ns = 0, host_ns = 0, wait_ns = 0, waited_for_ns = 0;
   };
 
+  static int64_t host_work_during_kernels(RankState& state, const Launch& launch);
   void advance_reading(RankState& state, const Launch& launch, bool connecting);
   void arrive(size_t gathering, const Arrival* arrival);
   void close(const Gathering& gathering);

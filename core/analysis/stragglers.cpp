@@ -149,6 +149,9 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
   for (int rank = 0; rank < static_cast<int>(tallies.size()); ++rank)
     if (tracker_.compared(rank, evidence)) ranks.push_back(rank);
 
+  int64_t setup_ns = 0;
+  for (const int rank : ranks) setup_ns = std::max(setup_ns, tracker_.reading(rank).setup_ns);
+
   std::vector<Straggler> found;
   // The typical rank's delays from a size class up.
   auto noise_ns = [&, known = std::map<int, int64_t>()](int size_class) mutable {
@@ -173,7 +176,7 @@ std::vector<Straggler> Stragglers::outliers(Evidence evidence) const {
     straggler.cause = cause_of(clear);
     straggler.time = {std::min(tally.onset_ns(clear.last_ns), clear.last_ns), clear.last_ns};
     const int64_t interval_ns = (straggler.time.end_ns - straggler.time.start_ns) / (clear.count - 1);
-    straggler.from_the_start = straggler.time.start_ns - first_compared_ns_ <= 2 * interval_ns;
+    straggler.from_the_start = straggler.time.start_ns - first_compared_ns_ <= 2 * interval_ns + setup_ns;
     straggler.ongoing = time_.end_ns - clear.last_ns <= std::max<int64_t>(4 * interval_ns, 1'000'000'000);
     const int64_t accidents_ns = tally.from_class(tally.usual_class() + 3 * kClassesToHalve).ns;
     if (matters(straggler, accidents_ns, noise_ns(0))) found.push_back(straggler);

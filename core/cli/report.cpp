@@ -38,7 +38,7 @@ class ReportCommand : public Command {
   double stall_s_ = kDefaultStallNs / 1e9;
 };
 
-const bool kRegistered = register_command<ReportCommand>({
+const bool kReportRegistered = register_command<ReportCommand>({
     .position = 70,
     .name = "report",
     .summary = "Write one HTML page with the verdicts, charts and a timeline",

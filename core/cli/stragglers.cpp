@@ -37,7 +37,7 @@ class StragglersCommand : public Command {
   bool json_ = false;
 };
 
-const bool kRegistered = register_command<StragglersCommand>({
+const bool kStragglersRegistered = register_command<StragglersCommand>({
     .position = 60,
     .name = "stragglers",
     .summary = "Name the rank or link that holds the job up, and what it costs",

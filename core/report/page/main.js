@@ -23,9 +23,17 @@ function filterBy(value) {
 function fillFilter() {
   const filter = d3.select("#filter").on("change", () => filterBy(filter.property("value")));
   filter.append("option").attr("value", "").text(`All (${countText(data.comms.length)})`);
-  const addGroup = (label, options) => options.length > 0 && filter.append("optgroup").attr("label", label)
-      .selectAll("option").data(options).join("option").attr("value", ([value]) => value).text(([, text]) => text);
-  addGroup("All of one kind", families.map(({label}, index) => [`family ${index}`, label]).filter((_, index) => families[index].comms.length > 1));
+  const addGroup = (label, options) => options.length > 0 &&
+      filter.append("optgroup")
+          .attr("label", label)
+          .selectAll("option")
+          .data(options)
+          .join("option")
+          .attr("value", ([value]) => value)
+          .text(([, text]) => text);
+  addGroup("All of one kind",
+           families.map(({label}, index) => [`family ${index}`, label])
+               .filter((_, index) => families[index].comms.length > 1));
   addGroup("One communicator", data.comms.map(({label, index}) => [`comm ${index}`, label]));
 }
 

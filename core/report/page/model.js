@@ -7,7 +7,8 @@ const bySteps = data.steps.source !== "slices";
 // The reverse of write_series in series.cpp.
 function decodeSeries(text = "") {
   const digits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-  const number = (at) => digits.indexOf(text[at]) << 12 | digits.indexOf(text[at + 1]) << 6 | digits.indexOf(text[at + 2]);
+  const number = (at) =>
+      digits.indexOf(text[at]) << 12 | digits.indexOf(text[at + 1]) << 6 | digits.indexOf(text[at + 2]);
   const values = new Float64Array(periods.length);
   for (let at = 3, period = number(0); at < text.length; at += 3) values[period++] = 2 ** (number(at) / 4096) - 1;
   return values;
@@ -33,11 +34,13 @@ function findFamilies() {
   data.comms.forEach((comm, index) => Object.assign(comm, {index, rows: []}));
   for (const row of data.operations) data.comms[row.comm].rows.push(row);
   const stem = (comm) => (comm.name || "").replace(/[-_.:/#\s\d]+$/, "");
-  const kind = (comm) => JSON.stringify([stem(comm), comm.ranks.length, [...new Set(comm.rows.map((row) => operationName(row.op)))].sort()]);
+  const kind = (comm) => JSON.stringify(
+      [stem(comm), comm.ranks.length, [...new Set(comm.rows.map((row) => operationName(row.op)))].sort()]);
   return groupBy(data.comms, kind).map((comms) => {
     const size = counted(comms[0].ranks.length, "rank");
     const label = comms.length === 1 ? comms[0].label
-        : stem(comms[0]) ? `${stem(comms[0])} (${comms.length} × ${size})` : `${comms.length} groups of ${size}`;
+        : stem(comms[0])             ? `${stem(comms[0])} (${comms.length} × ${size})`
+                                     : `${comms.length} groups of ${size}`;
     const family = {label, comms};
     for (const comm of comms) comm.family = family;
     return family;
@@ -83,10 +86,13 @@ function chooseComms(comms) {
 // Why charts over time have nothing to show, or "".
 function whyNoTimes() {
   if (view.comms && d3.min([...view.comms]) >= data.detailed_comms) {
-    return `To keep the page small, only the first ${counted(data.detailed_comms, "communicator")} have figures over time.`;
+    return `To keep the page small, only the first ${
+        counted(data.detailed_comms, "communicator")} have figures over time.`;
   }
   const busy = (row) => ["transfer", "wait", "unsplit"].some((part) => row[part].some((ns) => ns > 0));
-  return view.rows.some(busy) ? "" : `No operation here has GPU times${data.job.timed_ops > 0 && bySteps ? " within a step" : ""}.`;
+  return view.rows.some(busy)
+      ? ""
+      : `No operation here has GPU times${data.job.timed_ops > 0 && bySteps ? " within a step" : ""}.`;
 }
 
 function periodText({first, steps, start, end}) {

@@ -20,17 +20,26 @@ function drawOverview() {
     job.began && `began ${job.began}`,
   ].filter(Boolean).join("  ·  "));
 
-  const verdicts = d3.select("#verdicts").selectAll("div").data(data.verdicts).join("div")
-      .attr("class", ({tone}) => `verdict ${tone}`);
+  const verdicts = d3.select("#verdicts")
+                       .selectAll("div")
+                       .data(data.verdicts)
+                       .join("div")
+                       .attr("class", ({tone}) => `verdict ${tone}`);
   verdicts.append("span").attr("class", "badge").text(({label}) => label);
   const words = verdicts.append("div");
   words.append("h3").text(({headline}) => headline);
-  words.filter(({detail}) => detail).append("p").each((verdict, index, nodes) => addProse(nodes[index], verdict.detail));
+  words.filter(({detail}) => detail)
+      .append("p")
+      .each((verdict, index, nodes) => addProse(nodes[index], verdict.detail));
   words.filter(({evidence}) => evidence).append("pre").text(({evidence}) => evidence);
   if (data.caveats.length > 0) {
     const caveats = d3.select("#verdicts").append("details").attr("class", "caveats");
     caveats.append("summary").text(`${counted(data.caveats.length, "note")} on these traces`);
-    caveats.append("ul").selectAll("li").data(data.caveats).join("li").each((text, index, nodes) => addProse(nodes[index], text));
+    caveats.append("ul")
+        .selectAll("li")
+        .data(data.caveats)
+        .join("li")
+        .each((text, index, nodes) => addProse(nodes[index], text));
   }
 
   const total = (part) => d3.sum(view.rows, (row) => d3.sum(row[part]));
@@ -38,11 +47,16 @@ function drawOverview() {
   const within = bySteps ? "a step" : "the time";
   const figures = [
     [durationText(job.duration), "traced"],
-    bySteps && [durationText(d3.median(periods, ({start, end, steps}) => (end - start) / steps)), data.steps.count > 1 ? `median of ${counted(data.steps.count, "step")}` : "one step"],
+    bySteps &&
+        [
+          durationText(d3.median(periods, ({start, end, steps}) => (end - start) / steps)),
+          data.steps.count > 1 ? `median of ${counted(data.steps.count, "step")}` : "one step"
+        ],
     [countText(callsOf(data.operations)), `calls in ${counted(data.comms.length, "communicator")}`],
     timed && [percentText(total("transfer") / total("span")), `of ${within} is transfer`],
     timed && [percentText(total("wait") / total("span")), `of ${within} is waiting`],
-    stragglers.pattern === "constant" && [durationText(stragglers.stragglers[0].cost_s * 1e9), `lost to rank ${stragglers.stragglers[0].rank}`],
+    stragglers.pattern === "constant" &&
+        [durationText(stragglers.stragglers[0].cost_s * 1e9), `lost to rank ${stragglers.stragglers[0].rank}`],
     stragglers.pattern === "rotating" && [durationText(stragglers.pauses.cost_s * 1e9), "lost to pauses"],
   ];
   const tiles = d3.select("#figures").selectAll("div").data(figures.filter(Boolean)).join("div");

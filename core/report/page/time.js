@@ -3,10 +3,13 @@
 function stepsText() {
   const {source, count, calls, rank} = data.steps;
   if (periods.length === 0) return "The traces hold no operation.";
-  if (source === "slices") return `The calls follow no repeating pattern, so the job is cut into ${count} equal slices of time instead of steps.`;
+  if (source === "slices")
+    return `The calls follow no repeating pattern, so the job is cut into ${
+        count} equal slices of time instead of steps.`;
   const joined = periods[0].steps > 1 ? ` Each column stands for ${periods[0].steps} steps.` : "";
   if (source === "pytorch") return `${counted(count, "step")}, from the marks of PyTorch’s profiler.${joined}`;
-  return `${counted(count, "step")}, found from a pattern of ${counted(calls, "call")} that rank ${rank} repeats.${joined}`;
+  return `${counted(count, "step")}, found from a pattern of ${counted(calls, "call")} that rank ${rank} repeats.${
+      joined}`;
 }
 
 // `bars` are {title, values by part}. Where they outnumber the pixels, neighbours are averaged, but never a marked one.
@@ -31,15 +34,18 @@ function addStackedBars(figure, parts, bars, {chosen, marked = () => false, choo
     const group = bars.slice(first, first + joined);
     plot.context.globalAlpha = chosen < 0 || (chosen >= first && chosen < first + joined) ? 1 : 0.4;
     const shown = group.find((_, index) => marked(first + index));
-    stack(shown ? shown.values : parts.map((_, part) => d3.mean(group, (bar) => bar.values[part])),
-          x(first) + gap / 2, x(first + group.length) - gap / 2);
+    stack(shown ? shown.values : parts.map((_, part) => d3.mean(group, (bar) => bar.values[part])), x(first) + gap / 2,
+          x(first + group.length) - gap / 2);
   }
-  if (totals[0] > y.domain()[1]) plot.marks.append("text").attr("y", -4).attr("x", gap / 2).text(`↑ ${durationText(totals[0])}`);
+  if (totals[0] > y.domain()[1])
+    plot.marks.append("text").attr("y", -4).attr("x", gap / 2).text(`↑ ${durationText(totals[0])}`);
 
   const indexAt = (px) => Math.min(Math.max(Math.floor(x.invert(px)), 0), bars.length - 1);
   plot.onHover((px) => {
     const index = indexAt(px);
-    const line = (value, part) => [parts[part].label, `${durationText(value)}  ·  ${percentText(value / totals[index])}`, colour(parts[part].fill)];
+    const line =
+        (value, part) => [parts[part].label, `${durationText(value)}  ·  ${percentText(value / totals[index])}`,
+                          colour(parts[part].fill)];
     return {title: bars[index].title, lines: bars[index].values.map(line).reverse()};
   });
   plot.onClick((px) => choose(indexAt(px) === chosen ? null : indexAt(px)));
@@ -60,9 +66,9 @@ function drawSplit(id, subject, parts, rows, whole = false) {
   const steps = whole ? 1 : d3.sum(chosenPeriods, (at) => periods[at].steps);
   const ranks = rows.map((row) => row.rank);
   const rankBars = rows.map((row) => ({
-    title: rankText(row.rank),
-    values: parts.map(({key}) => d3.sum(chosenPeriods, (at) => row[key][at]) / steps),
-  }));
+                              title: rankText(row.rank),
+                              values: parts.map(({key}) => d3.sum(chosenPeriods, (at) => row[key][at]) / steps),
+                            }));
   const left = addStackedBars(byRank.figure, parts, rankBars, {
     chosen: ranks.indexOf(view.rank),
     marked: (index) => blamed.has(ranks[index]) || ranks[index] === view.rank,
@@ -77,14 +83,19 @@ function drawSplit(id, subject, parts, rows, whole = false) {
   addSelect(byStep.caption, "rank", [[null, "Mean rank"], ...ranks.map((one) => [one, `Rank ${one}`])], rank,
             (one) => update({rank: one}));
   const chosenRows = rows.filter((row) => rank === null || row.rank === rank);
-  const stepBars = periods.map((period, at) => ({
-    title: periodText(period) + (period.steps > 1 ? ", mean" : ""),
-    values: parts.map(({key}) => d3.mean(chosenRows, (row) => row[key][at]) / period.steps),
-  }));
-  const right = addStackedBars(byStep.figure, parts, stepBars, {chosen: view.period ?? -1, choose: (period) => update({period})});
-  if (!bySteps) return right.plot.timeAxis(d3.scaleLinear([periods[0].start, periods[periods.length - 1].end], right.x.range()), "Time into the trace");
+  const stepBars =
+      periods.map((period, at) => ({
+                    title: periodText(period) + (period.steps > 1 ? ", mean" : ""),
+                    values: parts.map(({key}) => d3.mean(chosenRows, (row) => row[key][at]) / period.steps),
+                  }));
+  const right =
+      addStackedBars(byStep.figure, parts, stepBars, {chosen: view.period ?? -1, choose: (period) => update({period})});
+  if (!bySteps)
+    return right.plot.timeAxis(d3.scaleLinear([periods[0].start, periods[periods.length - 1].end], right.x.range()),
+                               "Time into the trace");
   const ticks = d3.ticks(0, periods.length - 1, Math.min(periods.length - 1, 8)).map((at) => at + 0.5);
-  right.plot.xAxis(right.x, ticks.length > 0 ? ticks : [0.5], (tick) => countText(periods[Math.floor(tick)].first), "Step");
+  right.plot.xAxis(right.x, ticks.length > 0 ? ticks : [0.5], (tick) => countText(periods[Math.floor(tick)].first),
+                   "Step");
 }
 
 function drawOverlap() {
@@ -105,24 +116,30 @@ function drawOverlap() {
   drawSplit("overlap", "Computation and communication", parts, rows, whole);
   const sum = (key) => d3.sum(known, (entry) => entry.sums[key]);
   addNote(d3.select("#overlap-by-rank"),
-          `Computation hides ${percentText(sum("overlap") / (sum("overlap") + sum("exposed")))} of the communication, in all communicators.`);
+          `Computation hides ${
+              percentText(sum("overlap") /
+                          (sum("overlap") + sum("exposed")))} of the communication, in all communicators.`);
 }
 
 function drawTime() {
   const untimed = data.stragglers.untimed_ops > 0 && data.job.timed_ops > 0
-      ? ` ${counted(data.stragglers.untimed_ops, "operation")} without GPU times count as outside.` : "";
+      ? ` ${counted(data.stragglers.untimed_ops, "operation")} without GPU times count as outside.`
+      : "";
   d3.select("#time .lead").text(stepsText() + untimed);
   const why = whyNoTimes();
   if (why) {
     addEmpty(startFigure("time-by-rank", "Time by rank").figure, why);
     addEmpty(startFigure("time-by-step", "Time by step").figure, why);
   } else {
-    drawSplit("time", "Time", [
-      {key: "transfer", label: "Transfer", fill: "transfer"},
-      {key: "wait", label: "Waiting for peers", fill: "wait"},
-      view.rows.some((row) => d3.max(row.unsplit) > 0) && {key: "unsplit", label: "Transfer or waiting", fill: "unsplit"},
-      {key: "outside", label: view.comms ? "Everything else" : "Outside communication", fill: "outside"},
-    ].filter(Boolean), view.rows);
+    drawSplit("time", "Time",
+              [
+                {key: "transfer", label: "Transfer", fill: "transfer"},
+                {key: "wait", label: "Waiting for peers", fill: "wait"},
+                view.rows.some((row) => d3.max(row.unsplit) > 0) &&
+                    {key: "unsplit", label: "Transfer or waiting", fill: "unsplit"},
+                {key: "outside", label: view.comms ? "Everything else" : "Outside communication", fill: "outside"},
+              ].filter(Boolean),
+              view.rows);
   }
   drawOverlap();
 }

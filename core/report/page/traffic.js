@@ -11,7 +11,9 @@ function recordedTraffic({block, cells}) {
 
 // Collectives that the summary made up from sends and receives are among the pairs already.
 function collectiveBytes(comm) {
-  return d3.sum(comm.rows, (row) => (operationName(row.op) === "Send/Recv" || row.composite ? 0 : row.total_bytes * row.bus_factor));
+  return d3.sum(
+      comm.rows,
+      (row) => (operationName(row.op) === "Send/Recv" || row.composite ? 0 : row.total_bytes * row.bus_factor));
 }
 
 function nominalTraffic(add, placeOf) {
@@ -34,13 +36,15 @@ const TRAFFIC_SOURCES = [
   },
   {
     label: "Network",
-    lead: "Bytes that each rank put on the network for each other, as NCCL’s proxy counted them. Traffic inside a host is not among them.",
+    lead:
+        "Bytes that each rank put on the network for each other, as NCCL’s proxy counted them. Traffic inside a host is not among them.",
     block: data.traffic.network.block,
     visit: recordedTraffic(data.traffic.network),
   },
   {
     label: "Collectives",
-    lead: "An estimate: each member’s bus bytes, spread evenly over the other members. NCCL’s rings and trees take other routes.",
+    lead:
+        "An estimate: each member’s bus bytes, spread evenly over the other members. NCCL’s rings and trees take other routes.",
     block: 1,
     visit: nominalTraffic,
   },
@@ -54,7 +58,8 @@ function trafficMatrix(source) {
   const size = Math.ceil(ranks.length / joined);
   const places = new Map(ranks.map((rank, index) => [rank, Math.floor(index / joined)]));
   const bytes = new Float64Array(size * size);
-  source.visit((from, to, amount) => (bytes[places.get(from) * size + places.get(to)] += amount), (rank) => places.get(rank));
+  source.visit((from, to, amount) => (bytes[places.get(from) * size + places.get(to)] += amount),
+               (rank) => places.get(rank));
   const members = (place) => ranks.slice(place * joined, (place + 1) * joined);
   return {source, ranks, joined, size, bytes, members};
 }
@@ -65,7 +70,8 @@ function drawTraffic() {
   const matrices = TRAFFIC_SOURCES.map(trafficMatrix).filter(({bytes}) => bytes.some((amount) => amount > 0));
   const matrix = matrices.find(({source}) => source === trafficSource) ?? matrices[0];
   d3.select("#traffic .lead").text(matrix ? matrix.source.lead : "");
-  if (!matrix) return [figure, busiest].forEach((one) => addEmpty(one, "No bytes are known to have passed between these ranks."));
+  if (!matrix)
+    return [figure, busiest].forEach((one) => addEmpty(one, "No bytes are known to have passed between these ranks."));
   addChoice(caption, matrices.map(({source}) => source.label), matrices.indexOf(matrix), (index) => {
     trafficSource = matrices[index].source;
     drawTraffic();
@@ -77,12 +83,14 @@ function drawTraffic() {
   const plot = new Plot(figure, size * cell, {top: 4, width: size * cell});
   const most = d3.max(bytes);
   const shade = addRamp(figure, "bytes", "0", bytesText(Math.round(most)));
-  figure.select(".legend").append("span").text(`Square-root scale.${joined > 1 ? ` A cell joins ${joined} × ${joined} ranks.` : ""}`);
+  figure.select(".legend").append("span").text(
+      `Square-root scale.${joined > 1 ? ` A cell joins ${joined} × ${joined} ranks.` : ""}`);
   const gap = cell >= 10 ? 1 : 0;
   const routes = [];
   bytes.forEach((amount, at) => {
     const [from, to] = [Math.floor(at / size), at % size];
-    plot.fill(shade(amount > 0 ? Math.max(Math.sqrt(amount / most), 0.08) : 0), to * cell, from * cell, (to + 1) * cell - gap, (from + 1) * cell - gap);
+    plot.fill(shade(amount > 0 ? Math.max(Math.sqrt(amount / most), 0.08) : 0), to * cell, from * cell,
+              (to + 1) * cell - gap, (from + 1) * cell - gap);
     if (amount > 0) routes.push({from, to, bytes: Math.round(amount)});
   });
   const scale = d3.scaleLinear([0, size * joined], [0, size * cell]);
@@ -101,7 +109,13 @@ function drawTraffic() {
       lines: [["From", hosts(from)], ["To", hosts(to)], ["Bytes", bytesText(Math.round(bytes[from * size + to]))]],
     };
   });
-  const end = (title, key) => ({title, value: (route) => route[key], text: (place) => [name(place), hosts(place)].filter(Boolean).join(" · ")});
-  addTable(busiest, [end("From", "from"), end("To", "to"), {title: "Bytes", value: (route) => route.bytes, text: bytesText, number: true, bar: "transfer"}],
-           routes.sort((a, b) => b.bytes - a.bytes).slice(0, 200), {sortBy: "Bytes", most: Math.floor(plot.height / 32), noun: "route"});
+  const end = (title, key) =>
+      ({title, value: (route) => route[key], text: (place) => [name(place), hosts(place)].filter(Boolean).join(" · ")});
+  addTable(busiest,
+           [
+             end("From", "from"), end("To", "to"),
+             {title: "Bytes", value: (route) => route.bytes, text: bytesText, number: true, bar: "transfer"}
+           ],
+           routes.sort((a, b) => b.bytes - a.bytes).slice(0, 200),
+           {sortBy: "Bytes", most: Math.floor(plot.height / 32), noun: "route"});
 }

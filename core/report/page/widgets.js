@@ -4,9 +4,10 @@ function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
-const operationColour = d3.scaleOrdinal()
-    .domain(["AllReduce", "AllGather", "ReduceScatter", "Send/Recv", "Broadcast", "AlltoAll", "Reduce"])
-    .range(["#2f6bd8", "#22a186", "#8a5fd6", "#e0742a", "#d6508f", "#2aa4c9", "#8c9a26", "#8a7563", "#6b7587"]);
+const operationColour =
+    d3.scaleOrdinal()
+        .domain(["AllReduce", "AllGather", "ReduceScatter", "Send/Recv", "Broadcast", "AlltoAll", "Reduce"])
+        .range(["#2f6bd8", "#22a186", "#8a5fd6", "#e0742a", "#d6508f", "#2aa4c9", "#8c9a26", "#8a7563", "#6b7587"]);
 
 // Empties a figure and gives it a caption.
 function startFigure(id, title) {
@@ -25,7 +26,11 @@ function addNote(figure, text) {
 }
 
 function addChoice(parent, labels, chosen, choose) {
-  parent.append("div").attr("class", "choice").selectAll("button").data(labels).join("button")
+  parent.append("div")
+      .attr("class", "choice")
+      .selectAll("button")
+      .data(labels)
+      .join("button")
       .text((label) => label)
       .attr("aria-pressed", (_, index) => index === chosen)
       .on("click", (_, index) => choose(index));
@@ -87,13 +92,21 @@ class Plot {
     this.height = height;
     if (width) box.style("width", `${width + left + right}px`).style("margin", "0 auto");
     const canvas = box.append("canvas")
-        .attr("width", Math.round(this.width * devicePixelRatio)).attr("height", Math.round(height * devicePixelRatio))
-        .style("width", `${this.width}px`).style("height", `${height}px`).style("left", `${left}px`).style("top", `${top}px`);
+                       .attr("width", Math.round(this.width * devicePixelRatio))
+                       .attr("height", Math.round(height * devicePixelRatio))
+                       .style("width", `${this.width}px`)
+                       .style("height", `${height}px`)
+                       .style("left", `${left}px`)
+                       .style("top", `${top}px`);
     this.context = canvas.node().getContext("2d");
     this.context.scale(devicePixelRatio, devicePixelRatio);
-    const root = box.append("svg").attr("role", "img").attr("aria-label", figure.select("h3").text())
-        .attr("width", this.width + left + right).attr("height", height + top + bottom)
-        .append("g").attr("transform", `translate(${left},${top})`);
+    const root = box.append("svg")
+                     .attr("role", "img")
+                     .attr("aria-label", figure.select("h3").text())
+                     .attr("width", this.width + left + right)
+                     .attr("height", height + top + bottom)
+                     .append("g")
+                     .attr("transform", `translate(${left},${top})`);
     this.marks = root.append("g");
     this.below = root.append("g").attr("transform", `translate(0,${height})`);
     this.beside = root.append("g");
@@ -115,13 +128,16 @@ class Plot {
   timeAxis(scale, title, origin = 0) {
     const [start, end] = scale.domain().map((ns) => ns - origin);
     const unit = durationTicks(Math.max(Math.abs(start), Math.abs(end)));
-    const ticks = d3.ticks(start / unit.size, end / unit.size, this.width / 100).map((tick) => tick * unit.size + origin);
+    const ticks =
+        d3.ticks(start / unit.size, end / unit.size, this.width / 100).map((tick) => tick * unit.size + origin);
     this.xAxis(scale, ticks, (ns) => unit.text(Math.round(ns - origin)), title);
   }
 
   yAxis(scale, ticks, format, {rules = true} = {}) {
     this.beside.call(d3.axisLeft(scale).tickValues(ticks).tickFormat(format).tickSize(0).tickPadding(8));
-    if (rules) for (const tick of ticks) this.fill(colour("grid"), 0, Math.max(scale(tick), 1) - 1, this.width, Math.max(scale(tick), 1));
+    if (rules)
+      for (const tick of ticks)
+        this.fill(colour("grid"), 0, Math.max(scale(tick), 1) - 1, this.width, Math.max(scale(tick), 1));
   }
 
   // Labels the places of `ranks` along an axis, and those that a verdict names in its colour.
@@ -134,23 +150,29 @@ class Plot {
     });
     const pitch = scale(1) - scale(0);
     const stride = pitch >= room * 0.7 ? 1 : 2 ** Math.ceil(Math.log2(1.1 * room / pitch));
-    const clear = (index) => stride === 1 ? !marked.includes(index) : marked.every((other) => Math.abs(place(index) - place(other)) >= room);
+    const clear = (index) =>
+        stride === 1 ? !marked.includes(index) : marked.every((other) => Math.abs(place(index) - place(other)) >= room);
     const ticks = [...d3.range(0, ranks.length, stride).filter(clear), ...marked].map((index) => index + 0.5);
     const rankAt = (tick) => ranks[Math.floor(tick)];
     if (side === "x") {
       this.xAxis(scale, ticks, rankAt, title);
     } else {
       this.yAxis(scale, ticks, rankAt, {rules: false});
-      this.beside.append("text").attr("class", "title").attr("text-anchor", "middle")
-          .attr("transform", `translate(-44,${this.height / 2}) rotate(-90)`).text(title);
+      this.beside.append("text")
+          .attr("class", "title")
+          .attr("text-anchor", "middle")
+          .attr("transform", `translate(-44,${this.height / 2}) rotate(-90)`)
+          .text(title);
     }
-    (side === "x" ? this.below : this.beside).selectAll(".tick text")
+    (side === "x" ? this.below : this.beside)
+        .selectAll(".tick text")
         .attr("class", (tick) => (blamed.has(rankAt(tick)) ? `marked ${blamed.get(rankAt(tick))}` : null));
   }
 
   // `describe(x, y)` gives the tip's content.
   onHover(describe) {
-    this.surface.on("mousemove", () => showTip(describe(...d3.mouse(this.surface.node())))).on("mouseleave", () => showTip());
+    this.surface.on("mousemove", () => showTip(describe(...d3.mouse(this.surface.node()))))
+        .on("mouseleave", () => showTip());
   }
 
   onClick(act) {
@@ -161,11 +183,17 @@ class Plot {
   }
 }
 
-// Sorts by a click on a heading. A column is {title, value(row), text?(value, row), number?, bar?, decorate?(cell, row)}.
+// Sorts by a click on a heading. A column is {title, value(row), text?(value, row), number?, bar?, decorate?(cell,
+// row)}.
 function addTable(figure, columns, rows, {sortBy = null, most = 12, noun = "row"} = {}) {
   const table = figure.append("div").attr("class", "scroll").append("table");
-  const headings = table.append("thead").append("tr").selectAll("th").data(columns).join("th")
-      .text((column) => column.title).classed("number", (column) => column.number);
+  const headings = table.append("thead")
+                       .append("tr")
+                       .selectAll("th")
+                       .data(columns)
+                       .join("th")
+                       .text((column) => column.title)
+                       .classed("number", (column) => column.number);
   const body = table.append("tbody");
   const more = figure.append("button").attr("class", "more").text(`Show all ${counted(rows.length, noun)}`);
   const longestBar = d3.max(columns.filter((column) => column.bar), (column) => d3.max(rows, column.value));
@@ -175,17 +203,19 @@ function addTable(figure, columns, rows, {sortBy = null, most = 12, noun = "row"
   function addCell(line, row, column) {
     const value = column.value(row);
     const text = column.text ? column.text(value, row) : value ?? UNKNOWN;
-    const cell = line.append("td").classed("number", column.number).attr("title", column.number ? null : text).text(text);
+    const cell =
+        line.append("td").classed("number", column.number).attr("title", column.number ? null : text).text(text);
     if (column.bar) {
       const percent = 100 * value / longestBar || 0;
-      cell.append("i").attr("class", "bar")
+      cell.append("i")
+          .attr("class", "bar")
           .style("background", `linear-gradient(to right, var(--${column.bar}) ${percent}%, var(--grid) ${percent}%)`);
     }
     if (column.decorate) column.decorate(cell, row);
   }
 
   function draw() {
-    const key = (row) => (sorted.number ? sorted.value(row) || 0 : sorted.value(row) || "");
+    const key = (row) => (sorted.number ? sorted.value(row) || 0 : sorted.value(row) ?? "");
     const order = descending ? d3.descending : d3.ascending;
     const shown = (sorted ? [...rows].sort((a, b) => order(key(a), key(b))) : rows).slice(0, most);
     headings.attr("aria-sort", (column) => (column !== sorted ? null : descending ? "descending" : "ascending"));

@@ -170,6 +170,15 @@ TEST_CASE("a GPU that is a little slower in every layer is named") {
   CHECK(cost_error(verdict.stragglers[0], 18 * kSteps) < 0.15);
 }
 
+TEST_CASE("what the other hosts get done while they wait adds nothing to the cost") {
+  const auto verdict = judge(changed({.ranks = 4, .compute_ns = 0}, [](int rank, int, auto& calls) {
+    for (sim::Call& call : calls) call.host_ns += 8 * kMs;
+    if (rank == 1) calls[0].host_ns += 40 * kMs;
+  }));
+  REQUIRE(named(verdict) == std::vector{1});
+  CHECK(cost_error(verdict.stragglers[0], 40 * kSteps) < 0.1);
+}
+
 TEST_CASE("a heavier pipeline stage is uneven work, and hides no straggler") {
   const sim::Training training{.ranks = 16, .tensor = 2, .pipeline = 4};
   const auto heavy = [](int rank, int) { return rank >= 12 ? 30 : 0; };
