@@ -30,9 +30,12 @@ bool same_call(const Op& a, const Op& b) {
 }
 
 // A last barrier that waited for a slow rank looks the same on the ranks that waited. But then every peer
-// finished the same calls, and the slow one was stuck nowhere.
-bool released_by_late_peer(const Seat& seat, const SharedComm& comm, const std::set<const WriterIndex*>& suspects) {
+// finished the same calls at about that time, and the slow one was stuck nowhere.
+bool released_by_late_peer(const Seat& seat, const Op& stuck, const SharedComm& comm,
+                           const std::set<const WriterIndex*>& suspects,
+                           const std::map<std::string, Placement>& placements) {
   const Op& last = seat.comm->last_op;
+  const int64_t halfway_ns = placements.at(seat.writer->src).common_ns(stuck.start_ns + stuck.dur_ns / 2);
   bool late_peer = false;
   for (const Seat& peer : comm) {
     if (peer.comm == seat.comm || (is_p2p(last.op) && peer.comm_rank() != last.peer)) continue;
@@ -41,6 +44,7 @@ bool released_by_late_peer(const Seat& seat, const SharedComm& comm, const std::
     const bool both_exchanged =
         is_p2p(last.op) && is_p2p(theirs.op) && theirs.state == State::kDone && theirs.seq >= last.seq;
     if (!same_call(last, theirs) && !both_exchanged) return false;
+    if (placements.at(peer.writer->src).common_ns(theirs.end_ns()) < halfway_ns && theirs.end_ns() >= 0) return false;
     late_peer |= !suspects.contains(peer.writer);
   }
   return late_peer;
@@ -48,7 +52,8 @@ bool released_by_late_peer(const Seat& seat, const SharedComm& comm, const std::
 
 }  // namespace
 
-std::map<const CommIndex*, int64_t> find_aborts(const WriterGroup& group, int64_t stall_ns) {
+std::map<const CommIndex*, int64_t> find_aborts(const WriterGroup& group,
+                                                const std::map<std::string, Placement>& placements, int64_t stall_ns) {
   std::set<const WriterIndex*> suspects;
   for (const WriterIndex* writer : group.writers)
     for (const CommIndex& comm : writer->comms)
@@ -58,7 +63,7 @@ std::map<const CommIndex*, int64_t> find_aborts(const WriterGroup& group, int64_
   for (const SharedComm& comm : group.comms) {
     for (const Seat& seat : comm) {
       const Op* stuck = suspect(*seat.comm, stall_ns);
-      if (stuck == nullptr || released_by_late_peer(seat, comm, suspects)) continue;
+      if (stuck == nullptr || released_by_late_peer(seat, *stuck, comm, suspects, placements)) continue;
       const int64_t abort_ns = stuck->end_ns() - std::min(kSlackNs, stuck->dur_ns / 2);
       for (const CommIndex& own : seat.writer->comms) {
         if (!closed_soon_after(own, abort_ns) && &own != seat.comm) continue;

@@ -158,7 +158,7 @@ Job build_job(const WriterGroup& group, const FolderOptions& options, std::map<s
         &(placements[writer->src] = {writer, rank, group.writers.size(), job.clocks[job.ranks[rank].clock]}));
   }
 
-  const std::map<const CommIndex*, int64_t> aborts = find_aborts(group, options.stall_ns);
+  const std::map<const CommIndex*, int64_t> aborts = find_aborts(group, placements, options.stall_ns);
   const bool all_traced = group.writers.size() == job.ranks.size();
   for (const SharedComm& seats : in_order_of_creation(group.comms, ranks)) {
     const int index = static_cast<int>(job.comms.size());

@@ -166,3 +166,10 @@ def test_a_long_operation_that_ends_just_before_its_communicator_was_aborted(tmp
             trace.op(1, "AllReduce", 1, 600 * S - duration, duration)
         trace.close(1, closed)
     assert [op["state"] for op in cli_json("ops", save(tmp_path, traces))] == states
+
+
+def test_a_dead_peers_earlier_message_does_not_excuse_an_aborted_recv(tmp_path):
+    waiter, dead = world(2)
+    waiter.op(1, "Send", 1, 0, US, peer=1).op(1, "Recv", 1, S, 30 * S, peer=1).close(1, 32 * S)
+    dead.op(1, "Recv", 1, 0, US, peer=0)
+    assert [op["state"] for op in cli_json("ops", save(tmp_path, [waiter, dead]))] == ["done", "aborted", "done"]
