@@ -209,7 +209,7 @@ void RankTrace::write_transfers(const Execution& execution, int64_t time_ns, boo
                       .bytes = execution.bytes / kChannels,
                       .steps = 1 + execution.bytes / kChannels / (512 << 10),
                       .time_ns = zero_ns_ + time_ns};
-      line.wire_ns = static_cast<int64_t>(slowness * static_cast<double>(2 * kUs + execution.bytes / 50));
+      line.wire_ns = static_cast<int64_t>(slowness * (2 * kUs + static_cast<double>(execution.bytes) / 50));
       line.peer_wait_ns = stuck ? 0 : std::max<int64_t>(execution.end_ns - execution.start_ns - line.wire_ns, 0);
       if (stuck && channel % 2 == 1) {
         line.bytes = sender == execution.dead_link_rank ? 0 : line.bytes / 2;

@@ -14,7 +14,9 @@ using doctor::without;
 
 // After calls that disagree, a rank may return early, crash or stall. That is a consequence, and no second cause.
 bool follows_from(const Finding& mismatch, const Finding& later) {
-  if (later.kind == FindingKind::kTransportStall) return later.call.comm == mismatch.call.comm;
+  // One that finished can leave data in NCCL's buffers, on which the next calls hang.
+  if (later.kind == FindingKind::kTransportStall)
+    return later.call.comm == mismatch.call.comm && later.time_ns - mismatch.time_ns < kDefaultStallNs;
   if (mismatch.waited_ns < 0 || later.kind == FindingKind::kMissingTrace) return false;
   std::vector<int> involved;
   for (const Side& side : mismatch.sides) involved = united(involved, side.ranks);

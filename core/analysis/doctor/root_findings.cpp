@@ -215,6 +215,7 @@ class RootWriter {
                 "Xid errors."
               : "Look at the network and NVLink: link state, error counters, and NCCL_DEBUG=WARN output. A run with "
                 "NCCL_PROFILER_LEVEL=network names the link.";
+      add_caveat(finding_, Certainty::kHigh, "A GPU that froze inside the kernel would look the same.");
       return;
     }
     const Transfer& first = finding_.transfers[0];

@@ -176,6 +176,16 @@ TEST_CASE("two faults are two findings, the one that hung the job first") {
   CHECK(result.findings[1].culprits == Ranks{2});
 }
 
+TEST_CASE("a mismatch that finished long ago is not blamed for a stall") {
+  Scenario scenario = training_job({.ranks = 4, .compute_ns = kSecond});
+  plant(scenario, Fault{"wrong_type", 2, 1, 0});
+  plant(scenario, Fault{"transport_stall", 0, 7, 0});
+  const Examination result = examine(scenario);
+  REQUIRE(result.findings.size() == 2);
+  CHECK(result.findings[0].kind == FindingKind::kTransportStall);
+  CHECK(result.findings[1].waited_ns == kAbsent);
+}
+
 TEST_CASE("in an all-to-all, the rank that disagrees with all its peers is the culprit") {
   const Scenario scenario = on_world(4, 1, [](int rank, int, Calls& calls) {
     for (int peer = 0; peer < 4; ++peer)
