@@ -61,7 +61,7 @@ class DoctorCommand : public Command {
   bool json_ = false;
 };
 
-const bool kRegistered = register_command<DoctorCommand>(
+const bool kDoctorRegistered = register_command<DoctorCommand>(
     {.position = 50,
      .name = "doctor",
      .summary = "Name the rank that hung the job, and why; exits with 1 if it finds a fault",

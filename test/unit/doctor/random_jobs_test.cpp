@@ -141,6 +141,8 @@ bool traces_can_decide(const RandomJob& job, const Outcome& outcome) {
   const auto witnesses = std::ssize(members) - 1 - std::count_if(members.begin(), members.end(), is_blind);
   const bool sees_gpus = scenario.level != "calls" && scenario.stale_from_step < 0;
   if (is_blind(job.fault.rank) || is_one_of(kind, {"skipped_p2p", "p2p_count", "transport_stall"})) return false;
+  // Where progress is not visible, a lost call may as well be one that its rank never made, and that others wait for.
+  if (!sees_gpus && !scenario.lost.empty() && is_one_of(kind, {"stopped_host", "early_exit"})) return false;
   if (witnesses < 1 || (job.call.peer >= 0 && is_blind(members[job.call.peer]))) return false;
   if (is_one_of(kind, {"stopped_host", "early_exit", "dead_rank"})) return true;
   if (kind == "missing_trace") return sees_gpus && job.blind.empty();
