@@ -1,4 +1,5 @@
 // The seven tables that NCCL looks for. Each is the same thin adapter, compiled for one version's layouts.
+#include <algorithm>
 #include <array>
 #include <atomic>
 
@@ -121,8 +122,16 @@ template <int V>
   return abi::kSuccess;
 }
 
-[[gnu::noinline]] abi::Result record_channel(Recorder& recorder, Handle channel, uint64_t stamp, bool end) noexcept {
-  recorder.record_channel(channel, stamp, end);
+[[gnu::noinline]] abi::Result start_channel(void** handle, Handle operation, unsigned id, uint64_t stamp,
+                                            Recorder& recorder) noexcept {
+  const Handle channel = recorder.channel_handle(operation, id);
+  *handle = channel.pointer();
+  if (channel.bits != 0) recorder.record_channel(channel, stamp, false);
+  return abi::kSuccess;
+}
+
+[[gnu::noinline]] abi::Result end_channel(Handle channel, uint64_t stamp, Recorder& recorder) noexcept {
+  if (recorder.owns(channel, Handle::kChannel)) recorder.record_channel(channel, stamp, true);
   return abi::kSuccess;
 }
 
@@ -137,11 +146,12 @@ abi::Result start_event(void* context, void** handle, abi::Descriptor<V>* descri
   if constexpr (V >= 3) {
     if (descriptor->type == abi::kKernelCh) [[likely]] {
       const uint64_t stamp = V >= 4 ? descriptor->kernelCh.pTimer : 0;
-      const Handle channel =
-          recorder->channel_handle(Handle::from(descriptor->parentObj), descriptor->kernelCh.channelId);
-      *handle = channel.pointer();
-      if (channel.bits == 0 || recorder->try_next_channel<false>(channel, stamp)) return abi::kSuccess;
-      return record_channel(*recorder, channel, stamp, false);
+      const Handle operation = Handle::from(descriptor->parentObj);
+      const uint8_t id = descriptor->kernelCh.channelId;
+      if (id >= kMaxChannels || !recorder->try_next_channel<false>(operation.bits, id, stamp)) [[unlikely]]
+        return start_channel(handle, operation, id, stamp, *recorder);
+      *handle = operation.channel_of_operation(id).pointer();
+      return abi::kSuccess;
     }
   }
   return start_other_event(context, handle, *descriptor, *recorder);
@@ -162,11 +172,11 @@ template <int V>
 abi::Result stop_event(void* pointer) noexcept {
   const Handle handle = Handle::from(pointer);
   // The stop of a call or an operation means only "enqueued", and from v4 a channel's follows its end stamp.
-  if (handle.kind() >= Handle::kCall && handle.kind() <= (V >= 4 ? Handle::kChannel : Handle::kOperation))
+  if (handle.kind() - Handle::kCall <= (V >= 4 ? Handle::kChannel : Handle::kOperation) - Handle::kCall) [[likely]]
     return abi::kSuccess;
   Recorder* recorder = active_recorder.load(std::memory_order_acquire);
   if (recorder == nullptr) return abi::kSuccess;
-  if (V == 3 && recorder->owns(handle, Handle::kChannel)) return record_channel(*recorder, handle, 0, true);
+  if (V == 3 && recorder->owns(handle, Handle::kChannel)) return end_channel(handle, 0, *recorder);
   return stop_other_event(*recorder, handle);
 }
 
@@ -198,10 +208,10 @@ abi::Result record_state(void* pointer, int state, abi::StateArgs<V>* args) noex
   const Handle handle = Handle::from(pointer);
   if constexpr (V >= 4) {
     if (state == abi::kKernelChStop) [[likely]] {
-      if (!recorder->owns(handle, Handle::kChannel)) return abi::kSuccess;
       const uint64_t stamp = args != nullptr ? args->kernelCh.pTimer : 0;
-      if (recorder->try_next_channel<true>(handle, stamp)) return abi::kSuccess;
-      return record_channel(*recorder, handle, stamp, true);
+      if (recorder->try_next_channel<true>(handle.bits & ~Handle::kDetailMask, handle.detail(), stamp)) [[likely]]
+        return abi::kSuccess;
+      return end_channel(handle, stamp, *recorder);
     }
   }
   return record_transfer_state<V>(handle, state, args, *recorder);
@@ -235,9 +245,11 @@ abi::Result finalize(void* context) noexcept {
   return abi::kSuccess;
 }
 
+// Stops and states have not changed since v4.
 template <int V, class Init>
 constexpr abi::Table<V> make_table(Init init_function) {
-  return {"nccl-profiler", init_function, start_event<V>, stop_event<V>, record_state<V>, finalize};
+  return {"nccl-profiler", init_function, start_event<V>, stop_event<std::min(V, 4)>, record_state<std::min(V, 4)>,
+          finalize};
 }
 
 }  // namespace

@@ -10,13 +10,7 @@
 namespace nccl_profiler {
 namespace {
 
-// Four digits for every number below 10,000.
-constexpr auto kDigits = [] {
-  std::array<std::array<char, 4>, 10000> table{};
-  for (int number = 0; number < 10000; ++number)
-    for (int place = 3, rest = number; place >= 0; --place, rest /= 10) table[number][place] = '0' + rest % 10;
-  return table;
-}();
+static_assert(std::endian::native == std::endian::little);
 
 // Bytes that stand for themselves in a JSON string.
 constexpr auto kPlain = [] {
@@ -25,34 +19,38 @@ constexpr auto kPlain = [] {
   return table;
 }();
 
+// The eight decimal digits of a number below 10^8, the first in the lowest byte. Halves, quarters and then eighths are
+// divided side by side in one word.
+inline uint64_t eight_digits(uint64_t number) {
+  const uint64_t halves = number / 10000 | number % 10000 << 32;
+  const uint64_t hundreds = halves * 10486 >> 20 & 0x0000007f0000007f;
+  const uint64_t quarters = hundreds | (halves - 100 * hundreds) << 16;
+  const uint64_t tens = quarters * 103 >> 10 & 0x000f000f000f000f;
+  return tens | (quarters - 10 * tens) << 8;
+}
+
 // These may write a few bytes past the end that they return.
-inline char* put_four(char* at, uint32_t number) {
-  memcpy(at, &kDigits[number], 4);
-  return at + 4;
+inline char* put_digits(char* at, uint64_t digits, unsigned leading_zeros = 0) {
+  const uint64_t text = (digits | 0x3030303030303030) >> 8 * leading_zeros;
+  memcpy(at, &text, 8);
+  return at + 8 - leading_zeros;
 }
 
-inline char* put_eight(char* at, uint32_t number) { return put_four(put_four(at, number / 10000), number % 10000); }
-
-inline char* put_up_to_four(char* at, uint32_t number) {
-  const size_t zeros = (number < 10) + (number < 100) + (number < 1000);
-  memcpy(at, reinterpret_cast<const char*>(&kDigits) + 4 * size_t{number} + zeros, 4);
-  return at + 4 - zeros;
-}
-
-inline char* put_up_to_eight(char* at, uint32_t number) {
-  return number < 10000 ? put_up_to_four(at, number) : put_four(put_up_to_four(at, number / 10000), number % 10000);
+inline char* put_first_digits(char* at, uint64_t number) {
+  const uint64_t digits = eight_digits(number);
+  return put_digits(at, digits, std::countr_zero(digits | uint64_t{1} << 56) / 8);
 }
 
 char* put_number(char* at, uint64_t number) {
   constexpr uint64_t kEight = 100'000'000;
-  if (number < kEight) return put_up_to_eight(at, number);
+  if (number < kEight) return put_first_digits(at, number);
   const uint64_t high = number / kEight;
-  at = high < kEight ? put_up_to_eight(at, high) : put_eight(put_up_to_four(at, high / kEight), high % kEight);
-  return put_eight(at, number % kEight);
+  at = high < kEight ? put_first_digits(at, high)
+                     : put_digits(put_first_digits(at, high / kEight), eight_digits(high % kEight));
+  return put_digits(at, eight_digits(number % kEight));
 }
 
 char* put_hex(char* at, uint64_t number) {
-  static_assert(std::endian::native == std::endian::little);
   for (const uint64_t half : {number >> 32, number & UINT32_MAX}) {
     uint64_t nibbles = (half | half << 16) & 0x0000ffff0000ffff;
     nibbles = (nibbles | nibbles << 8) & 0x00ff00ff00ff00ff;
@@ -105,7 +103,11 @@ class Line {
   }
   [[gnu::always_inline]] Line& key(std::string_view name) { return raw(",\"").raw(name).raw("\":"); }
   [[gnu::always_inline]] Line& digits(uint64_t value) {
-    at_ = put_number(at_, value);
+    if (value < 10) {
+      *at_++ = static_cast<char>('0' + value);
+    } else {
+      at_ = put_number(at_, value);
+    }
     return *this;
   }
   [[gnu::always_inline]] Line& string(std::string_view value) {

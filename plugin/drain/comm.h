@@ -29,6 +29,16 @@ struct Comm {
   void for_each_operation(Visit visit) const {
     for (const OperationList* list : {&held, &repairing, &running, &followers, &called}) list->for_each(visit);
   }
+  // The running operations, less those that only wait their turn: a host far ahead of its GPU has thousands.
+  template <class Visit>
+  void for_each_eventful(Visit visit) const {
+    for (Operation *op = running.front(), *next = nullptr; op != nullptr; op = next) {
+      next = op->next;
+      if (next != nullptr && next->index > eventful_index && stale.reason == Untimed::kNo) next = nullptr;
+      visit(*op);
+    }
+  }
+
   bool has_operations() const {
     return called.size() + running.size() + held.size() + repairing.size() + followers.size() > 0;
   }
@@ -54,6 +64,8 @@ struct Comm {
 
   std::vector<ChannelHistory> history;
   int64_t ended_kernel = kAbsent, ended_index = kAbsent;  // the latest with a trusted end
+  int64_t eventful_index = kAbsent;                       // later launches have had no event
+  int64_t announced_order = kAbsent;                      // running operations up to this one have a `pending` line
   int64_t latest_delay_ns = 0;                            // from a stamp to its sighting
   int64_t progress_ns = 0;
   bool may_miscount = false;  // it has had work that NCCL is known to count wrongly at times

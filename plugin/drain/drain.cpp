@@ -12,7 +12,8 @@ using std::chrono::nanoseconds;
 
 // A call is seen within kIdleSleep and reviewed every kReviewEvery from then on, so its line is out within 100 ms.
 constexpr int64_t kReviewEvery = 15 * kMillisecond;
-constexpr int64_t kIdleSleep = 45 * kMillisecond;
+constexpr int64_t kIdleSleep = 75 * kMillisecond;
+constexpr int64_t kPauseSleep = 40 * kMillisecond;  // in the first second of quiet
 constexpr int64_t kLongestWait = 1500 * kMillisecond;
 constexpr int64_t kWaitForLastEvents = 250 * kMillisecond;
 
@@ -116,6 +117,7 @@ size_t Drain::read_rings() {
   take_new_ranks();  // one that comes only now has made no launch that this pass may read
   take_new_comms();
   const size_t bytes = reader_.read();
+  if (bytes > 0) busy_ns_ = now_;
   const int64_t dropped = recorder_.dropped_transfer_records.load(std::memory_order_relaxed);
   if (dropped != dropped_transfer_records_) {
     transfers_.discard_all();
@@ -144,6 +146,7 @@ void Drain::take_new_comms() {
   std::vector<NewComm> arrived(std::make_move_iterator(new_comms_.begin()), std::make_move_iterator(waiting));
   new_comms_.erase(new_comms_.begin(), waiting);
   lock.unlock();
+  if (!arrived.empty()) busy_ns_ = now_;
   for (NewComm& comm : arrived) ranks_[comm.rank]->add_comm(std::move(comm.line));
 }
 
@@ -207,7 +210,8 @@ void Drain::finish_traces() {
 int64_t Drain::time_to_sleep(size_t bytes, int64_t elapsed_ns) const {
   if (bytes == 0) {
     const auto has_timers = [](const RankTrace* trace) { return trace->has_timers(); };
-    return std::any_of(traces_.begin(), traces_.end(), has_timers) ? kReviewEvery : kIdleSleep;
+    if (std::any_of(traces_.begin(), traces_.end(), has_timers)) return kReviewEvery;
+    return now_ - busy_ns_ < kSecond ? kPauseSleep : kIdleSleep;
   }
   const double share = static_cast<double>(recorder_.pool.total_bytes()) / 16 / static_cast<double>(bytes);
   const double sleep_ns =

@@ -74,7 +74,7 @@ class Drain {
   std::vector<RankTrace*> traces_;  // those that exist
   Transfers transfers_;
   RingReader reader_;
-  int64_t now_ = 0;
+  int64_t now_ = 0, busy_ns_ = 0;
   int64_t dropped_transfer_records_ = 0;
   bool told_where_ = false;
   bool first_on_node_ = false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -15,6 +16,8 @@ class OrderGaps {
 
   int64_t next() const { return next_; }
 
+  bool has_seen(int64_t order) const { return order < next_ && gap_of(order) == gaps_.size(); }
+
   // Threads publish their calls independently, so a gap may still be filled.
   void see(int64_t order, int64_t now) {
     if (order >= next_) [[likely]] {
@@ -22,8 +25,8 @@ class OrderGaps {
       next_ = order + 1;
       return;
     }
-    const auto gap = std::partition_point(gaps_.begin(), gaps_.end(), [&](const Gap& one) { return one.last < order; });
-    if (gap == gaps_.end() || gap->first > order) return;
+    const auto gap = gaps_.begin() + static_cast<ptrdiff_t>(gap_of(order));
+    if (gap == gaps_.end()) return;
     const Gap before{gap->first, order - 1, gap->noticed_ns};
     gap->first = order + 1;
     const auto after = gap->first > gap->last ? gaps_.erase(gap) : gap;
@@ -57,6 +60,12 @@ class OrderGaps {
   }
 
  private:
+  // Its index, or the number of gaps if `order` is in none.
+  size_t gap_of(int64_t order) const {
+    const auto gap = std::partition_point(gaps_.begin(), gaps_.end(), [&](const Gap& one) { return one.last < order; });
+    return gap != gaps_.end() && gap->first <= order ? gap - gaps_.begin() : gaps_.size();
+  }
+
   int64_t next_ = 0;
   std::vector<Gap> gaps_;
 };

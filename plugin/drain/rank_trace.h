@@ -49,7 +49,7 @@ class RankTrace {
 
   int64_t order_of(Handle handle) const { return handle.number_near(gaps_.next()); }
   Operation* find(int64_t order) const { return operations_.find(order); }
-  bool has_seen(int64_t order) const { return order < gaps_.next(); }
+  bool has_seen(int64_t order) const { return gaps_.has_seen(order); }
   StampJudge& stamps() { return stamps_; }
 
   // In batches, so that the clock has had some sightings before it maps a stamp.
@@ -97,6 +97,7 @@ class RankTrace {
   void refresh_clock(int64_t stamp);
   ClockLine clock_line() const;
   void announce(Operation& op);
+  void announce(Comm& comm);
   void warn_of_stall(const Operation& op);
   void write_losses(bool at_end);
   void write_heartbeat(bool end);

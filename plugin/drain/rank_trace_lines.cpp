@@ -92,6 +92,21 @@ void RankTrace::announce(Operation& op) {
   written_ns_ = now_;
 }
 
+void RankTrace::announce(Comm& comm) {
+  const auto announce_if_due = [&](Operation& op) {
+    const bool due = now_ - op.call_ns >= kPendingAfter;
+    if (due) announce(op);
+    has_timers_ |= !due;
+    return due;
+  };
+  for (const OperationList* list : {&comm.repairing, &comm.followers, &comm.called}) list->for_each(announce_if_due);
+  comm.for_each_eventful(announce_if_due);
+  const Operation* latest = find(comm.announced_order);
+  Operation* op = latest != nullptr && latest->list == &comm.running ? latest->next : comm.running.front();
+  for (; op != nullptr && announce_if_due(*op); op = op->next) comm.announced_order = op->order;
+  has_timers_ |= !comm.held.empty();
+}
+
 void RankTrace::warn_of_stall(const Operation& op) {
   const int64_t limit = services_.settings.stall_ns;
   if (stalled_ || limit == 0 || left_out_ || stamps_.state_of(op) != State::kStarted) return;
@@ -159,11 +174,7 @@ void RankTrace::review() {
     calls_.review(*comm, now_);
     stamps_.review(*comm);
     write_finished();
-    comm->for_each_operation([&](Operation& op) {
-      const bool young = now_ - op.call_ns < kPendingAfter;
-      has_timers_ |= young || op.list == &comm->held;
-      if (!young && op.list != &comm->held) announce(op);
-    });
+    announce(*comm);
     for (Operation* op = comm->running.front(); op != nullptr && op->started != 0; op = op->next) warn_of_stall(*op);
     stuck |= !comm->running.empty() && now_ - comm->progress_ns > kStallAfter;
   }

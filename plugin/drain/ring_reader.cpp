@@ -111,14 +111,35 @@ RingReader::Cursor RingReader::locate(Handle handle) {
   return {rank, rank->find(order), order};
 }
 
-void RingReader::add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp, bool end) {
+template <bool kEnd>
+[[gnu::always_inline]] inline void RingReader::add_channel_event(const Cursor& cursor, unsigned channel,
+                                                                 uint64_t stamp) {
   Operation* op = cursor.op;
   if (op != nullptr && op->order == cursor.order && op->list == &op->comm->running) [[likely]] {
     StampJudge& judge = cursor.rank->stamps();
-    end ? judge.end(*op, channel, checked_stamp(stamp)) : judge.start(*op, channel, checked_stamp(stamp));
-  } else if (end && cursor.rank != nullptr) {
+    kEnd ? judge.end(*op, channel, checked_stamp(stamp)) : judge.start(*op, channel, checked_stamp(stamp));
+  } else if (kEnd && cursor.rank != nullptr) {
     cursor.rank->stamps().stray_end(checked_stamp(stamp));
   }
+}
+
+// Returns the record's size.
+template <bool kEnd>
+size_t RingReader::begin_run(const uint64_t* record, Producer& producer, Cursor& cursor) {
+  const auto event = read_record<ChannelRecord>(record);
+  const Handle handle{event.head};
+  const bool timed = record_extra(event.head) != 0;
+  if (timed) producer.drained_time_ns = clock_.from_ticks(record[kWords<ChannelRecord>]);
+  producer.drained_runs[kEnd] = {handle.payload(), event.stamp & ~Handle::kPayloadMask};
+  cursor = locate(handle);
+  if (cursor.op != nullptr && cursor.op->list == &cursor.op->comm->running) {
+    StampJudge& judge = cursor.rank->stamps();
+    judge.sight(*cursor.op, producer.drained_time_ns, kEnd);
+    if (timed) judge.time_stamp(*cursor.op, checked_stamp(event.stamp), producer.drained_time_ns);
+  }
+  add_channel_event<kEnd>(cursor, handle.detail(), event.stamp);
+  if (cursor.rank != nullptr) cursor.rank->write_some_finished();
+  return kWords<ChannelRecord> + timed;
 }
 
 size_t RingReader::read_progress(Producer& producer) {
@@ -126,26 +147,19 @@ size_t RingReader::read_progress(Producer& producer) {
   std::array<Cursor, 2> cursors;
   std::array<Producer::Run, 2>& runs = producer.drained_runs;
   for (const bool end : {false, true})
-    if (runs[end].payload != Producer::kNoRun) cursors[end] = locate({runs[end].payload});
+    if (runs[end].handle != Producer::kNoRun) cursors[end] = locate({runs[end].handle});
   size_t words = 0, released = 0;
   while (const uint64_t* record = ring.front()) {
     const RecordType type = record_type(*record);
     size_t size = 1;
     if (type == RecordType::kNextChannelStart) {
-      add_channel_event(cursors[0], record_extra(*record), runs[0].high_bits | Handle{*record}.payload(), false);
+      add_channel_event<false>(cursors[0], record_extra(*record), runs[0].high_bits | Handle{*record}.payload());
     } else if (type == RecordType::kNextChannelEnd) {
-      add_channel_event(cursors[1], record_extra(*record), runs[1].high_bits | Handle{*record}.payload(), true);
-    } else if (type == RecordType::kChannelStart || type == RecordType::kChannelEnd) {
-      const auto event = read_record<ChannelRecord>(record);
-      const bool end = type == RecordType::kChannelEnd;
-      const Handle handle{event.head};
-      runs[end] = {handle.payload(), event.stamp & ~Handle::kPayloadMask};
-      const Cursor& cursor = cursors[end] = locate(handle);
-      if (cursor.op != nullptr && cursor.op->list == &cursor.op->comm->running)
-        cursor.rank->stamps().sight(*cursor.op, checked_stamp(event.stamp), clock_.from_ticks(event.ticks), end);
-      add_channel_event(cursor, handle.detail(), event.stamp, end);
-      if (cursor.rank != nullptr) cursor.rank->write_some_finished();
-      size = kWords<ChannelRecord>;
+      add_channel_event<true>(cursors[1], record_extra(*record), runs[1].high_bits | Handle{*record}.payload());
+    } else if (type == RecordType::kChannelStart) {
+      size = begin_run<false>(record, producer, cursors[0]);
+    } else if (type == RecordType::kChannelEnd) {
+      size = begin_run<true>(record, producer, cursors[1]);
     } else if (type == RecordType::kTransferStart) {
       start_transfer(read_record<TransferStartRecord>(record));
       size = kWords<TransferStartRecord>;

@@ -39,7 +39,10 @@ class RingReader {
   bool read_next_call();
   size_t read_progress(Producer& producer);
   Cursor locate(Handle handle);
-  void add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp, bool end);
+  template <bool kEnd>
+  void add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp);
+  template <bool kEnd>
+  size_t begin_run(const uint64_t* record, Producer& producer, Cursor& cursor);
   void start_transfer(const TransferStartRecord& record);
 
   Recorder& recorder_;

@@ -49,14 +49,8 @@ void StampJudge::launch(Operation& op) {
   if (comm.ended_index - oldest.index > kFarBehind) settle(oldest);
 }
 
-void StampJudge::sight(Operation& op, int64_t stamp, int64_t seen_ns, bool is_end) {
+void StampJudge::time_stamp(Operation& op, int64_t stamp, int64_t seen_ns) {
   Comm& comm = *op.comm;
-  op.active_ns = comm.progress_ns = now_;
-  if (is_end) {
-    op.seen_end_ns = seen_ns;
-  } else if (op.seen_start_ns == kAbsent) {
-    op.seen_start_ns = seen_ns;
-  }
   if (stamp <= 0) return;
   if (clock_.observe(stamp, seen_ns)) {
     comm.latest_delay_ns = seen_ns - clock_.latest(stamp);
@@ -143,6 +137,7 @@ void StampJudge::condemn(Comm& comm, int64_t kernel, Untimed reason) {
 
 void StampJudge::records_lost(Comm& comm) {
   comm.running.for_each([](Operation& op) { op.records_lost = true; });
+  comm.eventful_index = comm.launches + static_cast<int64_t>(comm.called.size());
   comm.called.for_each([](Operation& op) { op.records_lost = true; });
   if (comm.ledger != nullptr) comm.ledger->give_up();
 }
@@ -154,7 +149,7 @@ bool StampJudge::is_own_start(Operation& op) {
     return true;
   if (!comm.may_miscount && clock_.slewing_explains(op.trusted.start, op.not_before_ns)) {
     clock_.reset();
-    clock_.observe(op.trusted.start, op.seen_start_ns != kAbsent ? op.seen_start_ns : now_);
+    clock_.observe(op.trusted.start, std::max(op.seen_start_ns, op.not_before_ns));
     return true;
   }
   // One may be a fluke. A second shows that NCCL's count of items is off, which lasts.
@@ -240,10 +235,11 @@ void StampJudge::review(Comm& comm) {
 void StampJudge::review_running(Comm& comm) {
   // A silent channel may be stuck behind other work of its kernel or of an earlier one.
   int64_t busy_kernel = INT64_MAX;
-  for (const Operation* op = comm.running.front(); op != nullptr && busy_kernel == INT64_MAX; op = op->next)
-    if (op->started != op->ended && op->kernel >= comm.ended_kernel) busy_kernel = op->kernel;
+  comm.for_each_eventful([&](const Operation& op) {
+    if (op.started != op.ended && op.kernel >= comm.ended_kernel) busy_kernel = std::min(busy_kernel, op.kernel);
+  });
 
-  comm.running.for_each([&](Operation& op) {
+  comm.for_each_eventful([&](Operation& op) {
     // Channels are polled independently, so an operation is given time after a later one has passed it.
     const bool lost_start = op.started == 0 && &op == comm.running.front() && stray_end_ns_ >= op.not_before_ns;
     if (!op.overtaken && (comm.ended_kernel > op.kernel || lost_start)) {

@@ -22,8 +22,17 @@ class StampJudge {
   // NCCL will send kernel events for it.
   void launch(Operation& op);
 
-  // The host saw this stamp at this time. It comes before the event that has the stamp.
-  void sight(Operation& op, int64_t stamp, int64_t seen_ns, bool is_end);
+  // An event of the operation follows, which the host saw no earlier than this.
+  void sight(Operation& op, int64_t seen_ns, bool is_end) {
+    op.active_ns = op.comm->progress_ns = now_;
+    op.comm->eventful_index = std::max(op.comm->eventful_index, op.index);
+    seen_ns = std::max(seen_ns, op.call_ns);
+    if (is_end) op.seen_end_ns = seen_ns;
+    if (!is_end && op.seen_start_ns == kAbsent) op.seen_start_ns = seen_ns;
+  }
+
+  // The host saw that event's stamp at just this time.
+  void time_stamp(Operation& op, int64_t stamp, int64_t seen_ns);
 
   void start(Operation& op, unsigned channel, int64_t stamp) {
     const uint64_t bit = uint64_t{1} << channel;

@@ -35,6 +35,9 @@ struct Handle {
   unsigned detail() const { return bits >> 36 & 63; }
   uint64_t number() const { return bits & kNumberMask; }
   uint64_t payload() const { return bits & kPayloadMask; }
+  Handle channel_of_operation(uint64_t channel) const {
+    return {bits + (channel << 36) + (uint64_t{kChannel - kOperation} << 48)};
+  }
   void* pointer() const { return reinterpret_cast<void*>(bits); }
 
   // The whole number nearest to `near` that has this handle's low bits.

@@ -16,7 +16,7 @@ namespace nccl_profiler {
 
 // A thread's rings and what its callbacks remember. It passes to another thread when this one ends.
 struct Producer {
-  static constexpr uint64_t kNoRun = ~uint64_t{0};
+  static constexpr uint64_t kNoRun = 0x7fa5'a5a5'a5a5'a5a5;  // neither a handle nor a pointer
 
   // The group that the thread is inside.
   struct Group {
@@ -29,16 +29,17 @@ struct Producer {
     bool lone_call = false;
   };
 
-  // The operation and high stamp bits of a ring's latest ChannelRecord, as the drain has read it.
+  // The operation and high stamp bits of a ring's latest ChannelRecord, which one-word records share.
   struct Run {
-    uint64_t payload = kNoRun;
+    uint64_t handle = kNoRun;
     uint64_t high_bits = 0;
   };
 
   Producer(BlockPool& pool, uint16_t index) : index(index), progress(pool), calls(pool) {}
 
   std::atomic<uintptr_t> owner = 0;
-  uint64_t start_run = kNoRun, end_run = kNoRun;  // which operation a one-word record would belong to
+  std::array<Run, 2> runs;   // of starts and of ends
+  uint64_t timed_stamp = 0;  // the latest that came with a reading of the clock
   Group group;
   uint32_t kernel = 0;
   uint8_t kernel_rank = UINT8_MAX;  // whose launch `kernel` is, once the current one has a number
@@ -49,7 +50,9 @@ struct Producer {
   std::array<uint64_t, 64> last_transfer_event{};
 
   Producer* next = nullptr;
-  std::array<Run, 2> drained_runs;  // of starts and of ends; the drain thread's
+  // The drain thread's.
+  std::array<Run, 2> drained_runs;
+  int64_t drained_time_ns = 0;
 };
 
 class Producers {

@@ -11,15 +11,15 @@ namespace {
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
 template <class Record>
-uint64_t* put(uint64_t* at, const Record& record) {
-  memcpy(at, &record, sizeof record);
-  return at + kWords<Record>;
+uint64_t* end_of(Record* record) {
+  return reinterpret_cast<uint64_t*>(record + 1);
 }
 
+// For the rarer records. The common ones are built in place, which spares the CPU a stalled copy.
 template <class Record>
 bool push(Ring& ring, const Record& record, Priority priority) {
   uint64_t* at = ring.reserve(kWords<Record>, priority);
-  if (at != nullptr) ring.publish(put(at, record));
+  if (at != nullptr) ring.publish(end_of(new (at) Record(record)));
   return at != nullptr;
 }
 
@@ -29,8 +29,8 @@ CallHeader header_of(uint64_t head, int64_t kernel, uint64_t context, const Prod
 
 uint64_t op_bit(NameId op) { return uint64_t{1} << op % 64; }
 
-void count_dropped_op(RankCounters& counters) {
-  counters.dropped_ops.fetch_add(1, kRelaxed);
+void count_drop(RankCounters& counters, bool whole_op) {
+  if (whole_op) counters.dropped_ops.fetch_add(1, kRelaxed);
   counters.dropped_records.fetch_add(1, kRelaxed);
 }
 
@@ -100,48 +100,50 @@ Handle Recorder::call(uint64_t context, const CallEvent& event) {
 
   const unsigned rank = comm->rank.load(kRelaxed);
   RankCounters& counters = ranks[rank];
-  CallRecord record{.header = header_of(0, counters.kernels.load(kRelaxed), context, *producer),
-                    .ticks = read_ticks(cpu_counter),
-                    .count = event.count,
-                    .stream = reinterpret_cast<uintptr_t>(event.stream),
-                    .tag = event.tag,
-                    .seq = kAbsent,
-                    .root = event.root,
-                    .op = op,
-                    .dtype = names.id(event.dtype)};
   comm->latest_call_eager.store(!event.captured, kRelaxed);
-  if (event.captured) [[unlikely]]
-    return capture(*producer, *comm, record);
+  int64_t number = 0, seq = kAbsent;
+  unsigned detail = 0;
+  if (event.captured) [[unlikely]] {
+    number = counters.captures.fetch_add(1, kRelaxed);
+    // Without kernel events only the ranks that use the network see replays, so none may count them.
+    const bool replays_seen = kernel_events.load(kRelaxed) == KernelEvents::kOn;
+    if (replays_seen) comm->captured_ops.fetch_or(op_bit(op), kRelaxed);
+    detail = Handle::kCaptured | (replays_seen ? 0 : unsigned{Handle::kIgnored});
+  } else {
+    number = counters.orders.fetch_add(1, kRelaxed);
+    // A number taken here also serves a call that NCCL never launches. But replays take theirs on another thread, and
+    // only launches come in the same order on all ranks, so after a capture the number waits for the launch.
+    if (!Names::is_p2p(op) && (unreported || (comm->captured_ops.load(kRelaxed) & op_bit(op)) == 0)) {
+      seq = comm->seq[op].take();
+      detail = Handle::kNumbered;
+    }
+  }
 
-  // A number taken here also serves a call that NCCL never launches. But replays take theirs on another thread, and
-  // only launches come in the same order on all ranks, so after a capture the number waits for the launch.
-  const bool numbered = !Names::is_p2p(op) && (unreported || (comm->captured_ops.load(kRelaxed) & op_bit(op)) == 0);
-  if (numbered) record.seq = comm->seq[op].take();
-  const int64_t order = counters.orders.fetch_add(1, kRelaxed);
-  record.header.head =
-      record_head(RecordType::kCall, Handle::payload(rank, 0, order), unreported ? CallRecord::kNeverLaunched : 0);
-  unsigned detail = numbered ? unsigned{Handle::kNumbered} : 0;
-  if (push(producer->calls, record, Priority::kCall)) [[likely]] {
+  uint64_t* at = producer->calls.reserve(kWords<CallRecord>, event.captured ? Priority::kCompletion : Priority::kCall);
+  if (at == nullptr) [[unlikely]] {
+    count_drop(counters, !event.captured);
+    if (!event.captured) detail |= Handle::kIgnored;
+    return Handle::make(salt_, Handle::kCall, Handle::payload(rank, detail, number));
+  }
+  const uint8_t flags = event.captured ? CallRecord::kCapture : unreported ? CallRecord::kNeverLaunched : 0;
+  const uint64_t head = record_head(RecordType::kCall, Handle::payload(rank, 0, number), flags);
+  const uint64_t ticks = read_ticks(cpu_counter);
+  producer->calls.publish(
+      end_of(new (at) CallRecord{.header = header_of(head, counters.kernels.load(kRelaxed), context, *producer),
+                                 .ticks = ticks,
+                                 .count = event.count,
+                                 .stream = reinterpret_cast<uintptr_t>(event.stream),
+                                 .tag = event.tag,
+                                 .seq = seq,
+                                 .root = event.root,
+                                 .op = op,
+                                 .dtype = names.id(event.dtype)}));
+  if (!event.captured) {
     Producer::Group& group = producer->group;
-    if (group.ranks == 0) group.first_ticks = record.ticks;
+    if (group.ranks == 0) group.first_ticks = ticks;
     group.ranks |= uint64_t{1} << rank;
     ++group.unlaunched;
-  } else {
-    count_dropped_op(counters);
-    detail |= Handle::kIgnored;
   }
-  return Handle::make(salt_, Handle::kCall, Handle::payload(rank, detail, order));
-}
-
-Handle Recorder::capture(Producer& producer, CommSlot& comm, CallRecord& record) {
-  const unsigned rank = comm.rank.load(kRelaxed);
-  const int64_t number = ranks[rank].captures.fetch_add(1, kRelaxed);
-  record.header.head = record_head(RecordType::kCall, Handle::payload(rank, 0, number), CallRecord::kCapture);
-  if (!push(producer.calls, record, Priority::kCompletion)) ranks[rank].dropped_records.fetch_add(1, kRelaxed);
-  // Without kernel events only the ranks that use the network see replays, so none may count them.
-  const bool replays_seen = kernel_events.load(kRelaxed) == KernelEvents::kOn;
-  if (replays_seen) comm.captured_ops.fetch_or(op_bit(record.op), kRelaxed);
-  const unsigned detail = Handle::kCaptured | (replays_seen ? 0 : unsigned{Handle::kIgnored});
   return Handle::make(salt_, Handle::kCall, Handle::payload(rank, detail, number));
 }
 
@@ -225,8 +227,7 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
   uint64_t* at = has_order ? producer->calls.reserve(kWords<LaunchRecord>, Priority::kCompletion)
                            : producer->calls.reserve(kWords<CallRecord> + kWords<LaunchRecord>, Priority::kCall);
   if (at == nullptr) [[unlikely]] {
-    if (!has_order) counters.dropped_ops.fetch_add(1, kRelaxed);
-    counters.dropped_records.fetch_add(1, kRelaxed);
+    count_drop(counters, !has_order);
     return {};
   }
   if (has_order) {
@@ -234,24 +235,24 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
   } else {
     const uint8_t call_flags = CallRecord::kAtLaunch | (replay ? CallRecord::kReplay : 0);
     const uint64_t head = record_head(RecordType::kCall, payload, call_flags);
-    at = put(at, CallRecord{.header = header_of(head, producer->kernel, context, *producer),
-                            .ticks = read_ticks(cpu_counter),
-                            .count = event.count,
-                            .stream = parent.number(),
-                            .tag = event.tag,
-                            .seq = kAbsent,
-                            .root = event.root_or_peer,
-                            .op = names.id(event.op),
-                            .dtype = names.id(event.dtype)});
+    at = end_of(new (at) CallRecord{.header = header_of(head, producer->kernel, context, *producer),
+                                    .ticks = read_ticks(cpu_counter),
+                                    .count = event.count,
+                                    .stream = parent.number(),
+                                    .tag = event.tag,
+                                    .seq = kAbsent,
+                                    .root = event.root_or_peer,
+                                    .op = names.id(event.op),
+                                    .dtype = names.id(event.dtype)});
   }
   const uint64_t head = record_head(RecordType::kLaunch, payload, flags);
-  at = put(at, LaunchRecord{.header = header_of(head, producer->kernel, context, *producer),
-                            .seq = seq,
-                            .peer = event.root_or_peer,
-                            .algo = names.id(event.algo),
-                            .proto = names.id(event.proto),
-                            .variant = names.id(event.variant),
-                            .channels = event.channels});
+  at = end_of(new (at) LaunchRecord{.header = header_of(head, producer->kernel, context, *producer),
+                                    .seq = seq,
+                                    .peer = event.root_or_peer,
+                                    .algo = names.id(event.algo),
+                                    .proto = names.id(event.proto),
+                                    .variant = names.id(event.variant),
+                                    .channels = event.channels});
   producer->calls.publish(at);
   return Handle::make(salt_, Handle::kOperation, payload);
 }
@@ -259,10 +260,21 @@ Handle Recorder::launch(uint64_t context, Handle parent, const LaunchEvent& even
 void Recorder::record_channel(Handle channel, uint64_t stamp, bool end) {
   Producer* producer = producers.get();
   if (producer == nullptr) return;
-  const uint64_t head = record_head(end ? RecordType::kChannelEnd : RecordType::kChannelStart, channel.payload());
-  const bool kept = push(producer->progress, ChannelRecord{head, stamp, read_ticks(cpu_counter)}, Priority::kProgress);
-  (end ? producer->end_run : producer->start_run) = kept ? run_of(channel, stamp) : Producer::kNoRun;
-  if (!kept) ranks[channel.rank()].dropped_records.fetch_add(1, kRelaxed);
+  uint64_t* at = producer->progress.reserve(kWords<ChannelRecord> + 1, Priority::kProgress);
+  const Handle run =
+      Handle::make(salt_, end ? Handle::kChannel : Handle::kOperation, channel.payload() & ~Handle::kDetailMask);
+  producer->runs[end] = {at != nullptr ? run.bits : Producer::kNoRun, stamp & ~Handle::kPayloadMask};
+  if (at == nullptr) return count_drop(ranks[channel.rank()], false);
+  // Reading the clock is the dearest part of a callback, and tells nothing new while stamps follow closely.
+  constexpr uint64_t kCloseNs = 64 * kMicrosecond;
+  const bool timed = stamp - producer->timed_stamp - 1 >= kCloseNs;
+  const RecordType type = end ? RecordType::kChannelEnd : RecordType::kChannelStart;
+  at = end_of(new (at) ChannelRecord{record_head(type, channel.payload(), timed), stamp});
+  if (timed) {
+    producer->timed_stamp = stamp;
+    *at++ = read_ticks(cpu_counter);
+  }
+  producer->progress.publish(at);
 }
 
 Handle Recorder::transfer_start(uint64_t context, Handle parent, int peer, uint8_t channel, bool send) {

@@ -99,23 +99,24 @@ class Recorder {
   void identify(uint64_t context, uint64_t id, int comm_rank);
   Handle launch(uint64_t context, Handle parent, const LaunchEvent& event);
 
+  // Null unless `operation` is one of ours.
   Handle channel_handle(Handle operation, unsigned channel) const {
-    if (!owns(operation, Handle::kOperation) || channel >= kMaxChannels) return {};
-    const uint64_t payload = operation.payload() & ~Handle::kDetailMask;
-    return Handle::make(salt_, Handle::kChannel, payload | uint64_t{channel} << 36);
+    if (!owns(operation, Handle::kOperation) || operation.detail() != 0 || channel >= kMaxChannels) return {};
+    return operation.channel_of_operation(channel);
   }
 
-  // The commonest record by far: one more channel of the operation that the thread reported last.
+  // The commonest record by far: one more channel of the operation that the thread reported last. `run` is the
+  // operation's handle for a start, and that of its channel 0 for an end. Matching it also proves that it is ours.
   template <bool kEnd>
-  bool try_next_channel(Handle channel, uint64_t stamp) {
+  bool try_next_channel(uint64_t run, uint64_t channel, uint64_t stamp) {
     Producer* producer = producers.find();
-    if (producer == nullptr || (kEnd ? producer->end_run : producer->start_run) != run_of(channel, stamp)) return false;
-    uint64_t* at = producer->progress.try_reserve(1);
-    if (at == nullptr) return false;
+    if (producer == nullptr) [[unlikely]]
+      return false;
+    const Producer::Run& latest = producer->runs[kEnd];
+    const uint64_t low_bits = stamp ^ latest.high_bits;
     constexpr RecordType kType = kEnd ? RecordType::kNextChannelEnd : RecordType::kNextChannelStart;
-    *at = record_head(kType, stamp & Handle::kPayloadMask, channel.detail());
-    producer->progress.publish(at + 1);
-    return true;
+    return latest.handle == run && low_bits >> 48 == 0 &&
+           producer->progress.try_push(record_head(kType, low_bits) | channel << 48);
   }
   void record_channel(Handle channel, uint64_t stamp, bool end);
 
@@ -140,11 +141,7 @@ class Recorder {
   std::array<std::atomic<CommSlot*>, Context::kSlots> comms{};
 
  private:
-  static uint64_t run_of(Handle channel, uint64_t stamp) {
-    return (channel.payload() & ~Handle::kDetailMask) | (stamp & ~Handle::kPayloadMask);
-  }
   bool spoils_stamps(CommSlot& comm, const CallEvent& broadcast);
-  Handle capture(Producer& producer, CommSlot& comm, CallRecord& record);
   int64_t number_launch(CommSlot& comm, const LaunchEvent& event, uint8_t& flags);
 
   const uint64_t salt_;

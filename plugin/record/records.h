@@ -101,9 +101,8 @@ struct IdentityRecord {
 // The first start or end in a run for one operation. Each further one is a single word, of type kNextChannel*, with
 // the channel as its extra and the stamp's low bits as its payload.
 struct ChannelRecord {
-  uint64_t head;
+  uint64_t head;  // if the extra is 1, a word of ticks follows the record
   uint64_t stamp;
-  uint64_t ticks;
 };
 
 struct TransferStartRecord {
@@ -125,7 +124,7 @@ struct TransferEventRecord {
   uint64_t bytes;
 };
 
-static_assert(sizeof(CallRecord) == 64 && sizeof(LaunchRecord) == 32 && sizeof(ChannelRecord) == 24);
+static_assert(sizeof(CallRecord) == 64 && sizeof(LaunchRecord) == 32 && sizeof(ChannelRecord) == 16);
 static_assert(sizeof(ReturnRecord) == 24 && sizeof(IdentityRecord) == 32);
 static_assert(sizeof(TransferStartRecord) == 40 && sizeof(TransferEventRecord) == 24);
 

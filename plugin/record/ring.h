@@ -17,16 +17,25 @@ class Ring {
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
 
-  // Producer: room for `words` in the current block, or nullptr.
-  uint64_t* try_reserve(size_t words) const {
+  // Producer: publishes a record of one word, if the current block has room.
+  bool try_push(uint64_t word) {
     uint64_t* at = head_.load(std::memory_order_relaxed);
-    return reinterpret_cast<uintptr_t>(at) + words * sizeof *at <= limit_ ? at : nullptr;
+    if (reinterpret_cast<uintptr_t>(at) == limit_) [[unlikely]]
+      return false;
+    *at = word;
+    publish(at + 1);
+    return true;
   }
 
   // Producer: room for `words`, or nullptr if the pool is dry and the record must be dropped.
   uint64_t* reserve(size_t words, Priority priority) {
-    uint64_t* at = try_reserve(words);
-    return at != nullptr ? at : take_block(priority);
+    uint64_t* at = head_.load(std::memory_order_relaxed);
+    if (reinterpret_cast<uintptr_t>(at) + words * sizeof *at > limit_) [[unlikely]]
+      return take_block(priority);
+    // The drain has read these lines, so they are in another core's cache.
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + 256), 1);
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(at) + 320), 1);
+    return at;
   }
 
   // Producer: makes everything before `end` visible.

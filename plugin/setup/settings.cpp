@@ -147,7 +147,7 @@ Settings read_settings(Messages& messages) {
   read("NCCL_PROFILER_MAX_BYTES", settings.max_bytes, size_between(16 << 10, INT64_MAX),
        "give a size of at least 16K, such as 500M. Using 1G.");
   read("NCCL_PROFILER_BUFFER_BYTES", settings.buffer_bytes, size_between(16 << 10, 1 << 30),
-       "give a size from 16K to 1G. Using 7M.");
+       "give a size from 16K to 1G. Using 8M.");
   read(
       "NCCL_PROFILER_STALL_SECONDS", settings.stall_ns, [](auto text) { return parse_scaled(text, 1'000'000'000); },
       "give seconds, or 0 for no warning. Using 60.");

@@ -28,7 +28,7 @@ struct Settings {
   RankSet ranks;
   bool compress = false;
   int64_t max_bytes = int64_t{1} << 30;
-  size_t buffer_bytes = 7 << 20;
+  size_t buffer_bytes = 8 << 20;
   int64_t stall_ns = 60'000'000'000;  // 0: never warn
   bool allgatherv = true;             // NCCL's own setting
   std::map<std::string, std::string> as_given;

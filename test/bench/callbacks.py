@@ -6,13 +6,16 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("NCCL_PROFILER_BUILD", "build")
@@ -149,13 +152,35 @@ def print_section(title: str, rows: Sequence[Row], plugins: Sequence[Plugin], ru
         print(f"  {row.label:<36}" + "".join(f"{cell(plugin, plugins[0], row):>18}" for plugin in plugins), flush=True)
 
 
+def print_line_delays(samples: int) -> None:
+    """From just before a call to its line in the file. This is also the most that a SIGKILL can lose."""
+    print("\nDelay of a line, median and worst, ms")
+    for label, command, mark in (("op", "ops 1", b'"op",'), ("pending", "hang", b'"pending",')):
+        delays = []
+        with tempfile.TemporaryDirectory(prefix="callback-cost-") as folder:
+            env = {**os.environ, "NCCL_PROFILER_DIR": folder, "NCCL_PROFILER_COMPRESS": "0", "RANK": "1"}
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            with subprocess.Popen([BUILD / "plugin-host", OWN_PLUGIN], env=env, text=True, **pipes) as host:
+                print("load\ninit", file=host.stdin, flush=True)
+                for sample in range(samples):
+                    time.sleep(random.uniform(0.1, 0.2) + sample % 2)  # the drain thread sleeps longer after a second
+                    began = time.monotonic()
+                    print(command, file=host.stdin, flush=True)
+                    while sum(path.read_bytes().count(mark) for path in Path(folder).iterdir()) <= sample:
+                        time.sleep(0.001)
+                    delays.append((time.monotonic() - began) * 1000)
+        print(f"  {label:<54}{f'{statistics.median(delays):.0f}, {max(delays):.0f}':>18}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plugins", nargs="*", type=Path, metavar="PLUGIN", help="another plugin's library")
     parser.add_argument(
         "--env", action="append", default=[], metavar="NAME=VALUE", help="for those; {dir} is a folder for their files"
     )
-    parser.add_argument("--only", action="append", choices=SECTIONS, help="a section of the table (default: all)")
+    parser.add_argument(
+        "--only", action="append", choices=[*SECTIONS, "delay"], help="a section of the table (default: all)"
+    )
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (default: 3)")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the number of operations, for a quick look")
     options = parser.parse_args()
@@ -166,8 +191,11 @@ def main() -> None:
     for path in options.plugins:
         plugins.append(Plugin(path.stem.removeprefix("lib").removeprefix("nccl-profiler-")[:16], path.resolve(), env))
     print(f"{'Per AllReduce with kernel events':<38}" + "".join(f"{plugin.name:>18}" for plugin in plugins))
-    for name in options.only or SECTIONS:
-        print_section(*SECTIONS[name], plugins, options.runs, options.scale)
+    for name in options.only or [*SECTIONS, "delay"]:
+        if name == "delay":
+            print_line_delays(max(round(16 * options.scale), 2))
+        else:
+            print_section(*SECTIONS[name], plugins, options.runs, options.scale)
 
 
 if __name__ == "__main__":

@@ -103,6 +103,7 @@ TEST_CASE("a call that arrives late fills its gap") {
   for (const int64_t order : {0, 6, 3, 1}) gaps.see(order, 10);
   gaps.reach(9, 20);
   CHECK(gaps.missing() == 5);
+  for (int64_t order = 0; order < 11; ++order) CHECK(gaps.has_seen(order) == (order < 2 || order == 3 || order == 6));
   const auto taken = gaps.take(10);
   REQUIRE(taken.size() == 2);
   CHECK((taken[0].first == 2 && taken[0].last == 2 && taken[1].first == 4 && taken[1].last == 5));
