@@ -20,7 +20,8 @@ int reserve_nothing(int file, int /*mode*/, off_t offset, off_t bytes) { return 
 
 void* fill_shared_memory(void* to, int value, size_t bytes) {
   size_t pages = value == 0 && bytes >= 1 << 20 ? bytes / 4096 * 4096 : 0;
-  if (pages && madvise(to, pages, MADV_REMOVE) != 0) pages = 0;  // it was other memory
+  // One advice is for shared memory and the other for private; both need an aligned address.
+  if (pages && madvise(to, pages, MADV_REMOVE) != 0 && madvise(to, pages, MADV_DONTNEED) != 0) pages = 0;
   memset(static_cast<char*>(to) + pages, value, bytes - pages);
   return to;
 }

@@ -94,8 +94,8 @@ def back_to_back(job, calls):
     job.sync()
 
 
-def random_program(job, seed, calls):
-    """All that upsets NCCL's counters, in any order, on two communicators."""
+def random_program(job, seed, calls, upsets):
+    """Ordinary calls and those that upset NCCL's counters, in any order, on two communicators."""
     choose = random.Random(seed)
     comms = [job.world, job.world.split(job.rank % 2)]
     graphs = []
@@ -118,8 +118,12 @@ def random_program(job, seed, calls):
         job.replay(choose.choice(graphs))
 
     actions = [ring, fused, lambda comm, count: comm.all_reduce(count), lambda comm, count: comm.reduce(count, 0)]
-    upsets = [replay, lambda comm, count: comm.all_to_all(count), lambda comm, count: comm.broadcast(count, 1)]
-    actions += choose.sample(upsets, choose.randint(1, 2))
+    upsetting = {
+        "replay": replay,
+        "all-to-all": lambda comm, count: comm.all_to_all(count),
+        "broadcast": lambda comm, count: comm.broadcast(count, 1),
+    }
+    actions += [upsetting[name] for name in upsets]
     for _ in range(calls):
         choose.choice(actions)(choose.choice(comms), choose.choice([1, 1000, 10**6, 10**7]) * choose.randint(1, 9))
         if choose.random() < 0.3:

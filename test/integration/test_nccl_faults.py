@@ -8,6 +8,14 @@ import truth
 from harness import hung_for
 
 MIB = faults.MIB
+UPSETS = [
+    ["all-to-all"],
+    ["all-to-all", "broadcast"],
+    ["all-to-all", "replay"],
+    ["broadcast", "replay"],
+    ["broadcast"],
+    ["replay"],
+]
 
 
 def later_all_reduces(ops):
@@ -130,4 +138,7 @@ def test_thousands_of_tiny_calls_and_an_immediate_exit_lose_nothing(run_job):
 @pytest.mark.nccl(min="2.26")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NCCL_PROFILER_TEST_SEEDS", 4))))
 def test_a_random_program_gets_no_wrong_time(run_job, seed):
-    truth.check(run_job(faults.random_program, ranks=4, args={"seed": seed, "calls": 60}))
+    upsets = UPSETS[seed % len(UPSETS)]
+    # Graphs and Broadcast together need the setting, as docs/nccl-releases.md says.
+    env = {"NCCL_ALLGATHERV_ENABLE": 0} if {"replay", "broadcast"} <= set(upsets) else {}
+    truth.check(run_job(faults.random_program, ranks=4, args={"seed": seed, "calls": 60, "upsets": upsets}, env=env))
