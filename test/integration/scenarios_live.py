@@ -15,6 +15,7 @@ def in_rounds(job, rounds, steps):
                 job.world.send(512, 1 - job.rank)
                 job.world.recv(512, 1 - job.rank)
             job.sync()
+        job.signal(f"done-{number}-{job.rank}")
     job.wait_until(lambda: job.signalled("end"))
 
 

@@ -36,6 +36,7 @@ class Source:
             **os.environ,
             "CMAKE_ARGS": "-DNCCL_PROFILER_WERROR=ON",
             "CMAKE_GENERATOR": "Ninja",
+            "CXX": os.environ.get("CXX", "c++"),  # pip would say g++, which ccache takes for another compiler
             "SKBUILD_BUILD_DIR": "build",
             "TMPDIR": str(folder),
             "CCACHE_BASEDIR": str(folder),

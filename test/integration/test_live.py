@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 import subprocess
 import time
 
@@ -73,6 +74,26 @@ def test_counts_all_though_rotation_removes_parts(start_job, tmp_path, compress)
     assert page.total("operations_total") == 4 * steps * rounds
     assert page.total("rank_operations_total") == 2 * 4 * steps * rounds
     assert page.total("lost_operations_total") == 0
+
+
+@pytest.mark.heavy
+@pytest.mark.nccl(min="2.27", once=True)
+def test_catches_up_after_rotation_overtook_it(start_job, tmp_path):
+    job = start_job(scenarios_live.in_rounds, args={"rounds": 6, "steps": 20}, env={"NCCL_PROFILER_MAX_BYTES": "64K"})
+    with exporter(job.traces, tmp_path) as live:
+        job.signal("round-0")
+        live.until(lambda page: page.total("operations_total") == 80)
+        live.process.send_signal(signal.SIGSTOP)
+        for number in range(1, 5):
+            job.signal(f"round-{number}")
+        job.wait_until(lambda job: job.signalled("done-4-0") and job.signalled("done-4-1"))
+        live.process.send_signal(signal.SIGCONT)
+        before = live.next_update()
+        job.signal("round-5")
+        for rank in (0, 1):
+            wanted = before.total("rank_operations_total", rank=rank) + 80
+            page = live.until(lambda page, r=rank, n=wanted: page.total("rank_operations_total", rank=r) >= n)
+    assert page.total("operations_total") < 6 * 80
 
 
 @pytest.mark.parametrize("seed", range(4))
