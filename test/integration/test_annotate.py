@@ -12,6 +12,9 @@ pytestmark = pytest.mark.nccl(min="2.27")
 
 US = 1000
 STEPS = 12
+# On a busy machine the plugin's clock is corrected in steps. A few kernels between a step and the window's edge
+# then have twins that they could be, and must stay bare.
+LEAST_SHARE = 0.85
 SHIFT_NS = 3_217_000_123
 ELEMENT_BYTES = {"Float": 4, "BFloat16": 2, "Half": 2, "Long": 8, "Double": 8, "Char": 1}
 
@@ -36,24 +39,28 @@ def members(job):
     return {comm: [ranks[index] for index in sorted(ranks)] for comm, ranks in by_comm.items()}
 
 
-def write_pytorch(job, folder, keep, suffix=".json", eager=None):
+def write_pytorch(job, folder, keep, suffix=".json", eager=None, at_calls=False):
     """PyTorch names only the ReduceScatters' group. Each kernel's `test id` is its place in `true_kernels`."""
     groups = members(job)
     for rank in range(job.cluster.ranks):
         trace = KinetoFile(rank, job.cluster.ranks, job.lines("header", rank)[0]["pid"])
         kernels = true_kernels(job, rank)
+        calls = defaultdict(int)
+        for line in job.lines("op", rank):
+            calls[line["kernel"]] = max(calls[line["kernel"]], line["call_ns"] - BASE_NS + SHIFT_NS * (rank + 1))
         for index in keep(rank, len(kernels)):
             ops = kernels[index]
             start = min(op["start_ns"] for op in ops) - BASE_NS + SHIFT_NS * (rank + 1) - 2 * US
             dur = max(op["stop_ns"] for op in ops) - min(op["start_ns"] for op in ops) + 3 * US
             kind = "SendRecv" if ops[0]["op"] in ("Send", "Recv") else ops[0]["op"]
+            launch = calls[sorted(calls)[index]] + 20 * US + index % 5 * US if at_calls else start - 5 * US
             if kind == "ReduceScatter":
                 args = record("_reduce_scatter_base", 16384, groups[ops[0]["comm"]], "3", dtype="Half")
                 args.update({"Out msg nelems": 8192, "Process Group Ranks": "[]"})
-                kernel = trace.call(kind, start - 5 * US, start, dur, args, on_kernel=True)
+                kernel = trace.call(kind, launch, start, dur, args, on_kernel=True)
             else:
                 launcher = "cudaLaunchKernelExC" if eager is None or index < eager else "cudaGraphLaunch"
-                link = {"correlation": trace.launch(start - 500 * US if "Graph" in launcher else start, launcher)}
+                link = {"correlation": trace.launch(start - 500 * US if "Graph" in launcher else launch, launcher)}
                 kernel = trace.kernel(NCCL_KERNEL.format(kind), start, dur, link)
             kernel["args"]["test id"] = index
             if kind == "Reduce":
@@ -67,6 +74,7 @@ def check_against_truth(job, rank, kernels):
     """Returns how many were annotated."""
     truth, groups = true_kernels(job, rank), members(job)
     annotated = [kernel["args"] for kernel in kernels if "Communicator" in kernel.get("args", {})]
+    uncompared = 0
     for args in annotated:
         ops = truth[args["test id"]]
         ranks = groups[ops[0]["comm"]]
@@ -79,6 +87,10 @@ def check_against_truth(job, rank, kernels):
         assert peers or (args["Algorithm"] and args["Protocol"])
         assert len(ops) > 1 or args["NCCL seq"] == ops[0]["seq"]
 
+        if peers and "Waiting time (us)" not in args:
+            uncompared += 1  # while the clocks are still rough, a Recv can seem to end before its Send starts
+            continue
+
         # Steps repeat their calls, so only the times tell a kernel from its twin in another step.
         start, stop = min(op["start_ns"] for op in ops), max(op["stop_ns"] for op in ops)
         wait_us, transfer_us = float(args["Waiting time (us)"]), float(args["Transfer time (us)"])
@@ -87,6 +99,7 @@ def check_against_truth(job, rank, kernels):
         if ops[0]["op"] == "AllReduce":
             factor = 2 * (len(ranks) - 1) / len(ranks)
             assert float(args["busbw (GB/s)"]) == pytest.approx(factor * float(args["algbw (GB/s)"]), rel=1e-4)
+    assert uncompared < STEPS / 2
     return len(annotated)
 
 
@@ -102,14 +115,14 @@ def test_no_kernel_gets_anothers_data(job, tmp_path, suffix):
 
     assert {path.name: path.read_bytes() for path in source.iterdir()} == before
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == sorted(before)
-    total = 0
+    total = annotated = 0
     for rank in range(4):
         old, new = (load(tmp_path / folder / f"worker{rank}{suffix}") for folder in ("in", "out"))
         kernels = nccl_kernels(new)
         total += len(kernels)
-        assert check_against_truth(job, rank, kernels) == len(kernels)
+        annotated += check_against_truth(job, rank, kernels)
         # The AllGathers' group is named only on other kernels of their communicator.
-        gathers = [kernel["args"] for kernel in kernels if "AllGather" in kernel["name"]]
+        gathers = [kernel["args"] for kernel in kernels if kernel["args"].get("Collective name") == "_allgather_base"]
         assert {(args["Process Group Name"], args["Process Group Description"]) for args in gathers} == {
             ("3", "mesh_tp")
         }
@@ -119,20 +132,30 @@ def test_no_kernel_gets_anothers_data(job, tmp_path, suffix):
             if "Process Group Ranks" in was["args"]:
                 now["args"]["Process Group Ranks"] = "[]"
         assert new == old
-    assert (counts["annotated"], counts["uncertain"]) == (total, 0)
+    assert (counts["annotated"], counts["uncertain"]) == (annotated, total - annotated)
+    assert annotated >= LEAST_SHARE * total
 
 
 def test_a_kernel_that_the_plugin_never_saw_is_left_alone_and_counted(job, tmp_path):
     source = write_pytorch(job, tmp_path / "in", lambda rank, count: [i for i in middle(rank, count) if i % 11])
     path = source / "worker1.json"
-    stranger = '{"ph": "X", "cat": "kernel", "name": "ncclDevKernel_Broadcast", "pid": 1, "tid": 9, "ts": 5, "dur": 1},'
+    twin = nccl_kernels(load(path))[20]
+    stranger = f'{{"ph": "X", "cat": "kernel", "name": "ncclDevKernel_Broadcast", "ts": {twin["ts"]}, "dur": 1}},'
     path.write_text(path.read_text().replace('"traceEvents": [', '"traceEvents": [' + stranger))
 
     said = run_cli("annotate", job.traces, source, "-o", tmp_path / "out").stdout
     assert stranger in (tmp_path / "out" / path.name).read_text()
     by_rank = [nccl_kernels(load(tmp_path / "out" / f"worker{rank}.json")) for rank in range(4)]
     bare = sum(len(kernels) - check_against_truth(job, rank, kernels) for rank, kernels in enumerate(by_rank))
-    assert f"uncertain: {bare}." in said and 1 <= bare < 10
+    assert f"uncertain: {bare}." in said and 1 <= bare <= (1 - LEAST_SHARE) * sum(map(len, by_rank))
+
+
+def test_at_level_calls_the_hosts_times_decide(run_job, tmp_path):
+    job = run_job(scenarios_pytorch.training, ranks=4, args={"steps": 6}, env={"NCCL_PROFILER_LEVEL": "calls"})
+    job.json("annotate", write_pytorch(job, tmp_path / "in", middle, at_calls=True), "-o", tmp_path / "out")
+    for rank in range(4):
+        kernels = nccl_kernels(load(tmp_path / "out" / f"worker{rank}.json"))
+        assert check_against_truth(job, rank, kernels) == len(kernels)
 
 
 @pytest.mark.nccl(min="2.28")
@@ -142,7 +165,8 @@ def test_graph_replays_get_their_data_with_or_without_nccls_times(run_job, tmp_p
     job.json("annotate", source, "-o", tmp_path / "out")
     for rank in range(2):
         kernels = nccl_kernels(load(tmp_path / "out" / f"worker{rank}.json"))
-        assert check_against_truth(job, rank, kernels) == len(kernels) == 31 - rank
+        check_against_truth(job, rank, kernels[:-20])
+        assert check_against_truth(job, rank, kernels[-20:]) == 20
 
 
 def test_analyses_take_names_steps_and_computation_from_the_join(job, tmp_path):

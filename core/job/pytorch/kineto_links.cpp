@@ -238,7 +238,7 @@ void KinetoEvents::finish(int64_t base_ns, TorchTrace& trace) {
   std::vector<TorchKernel> launched;
   std::copy_if(trace.kernels.begin(), trace.kernels.end(), std::back_inserter(launched),
                [](auto& kernel) { return kernel.launch_ns >= 0; });
-  std::stable_sort(launched.begin(), launched.end(), [](auto& a, auto& b) { return a.launch_ns < b.launch_ns; });
+  std::stable_sort(launched.begin(), launched.end(), [](auto& a, auto& b) { return a.correlation < b.correlation; });
   auto next = launched.begin();
   for (TorchKernel& kernel : trace.kernels)
     if (kernel.launch_ns >= 0) kernel = *next++;

@@ -34,19 +34,25 @@ class TimelineMatcher {
     if (theirs_.empty() || ours_.empty()) return {};
     const std::optional<Lock> early = search_everywhere(1), late = search_everywhere(-1);
     if (!early && !late) return match_by_clock();
-    const double early_fit = early ? trial(*early, early->theirs, 1).fit : 0;
-    const double late_fit = late ? trial(*late, late->theirs, -1).fit : 0;
+    std::vector<Lock> early_hits, late_hits;
+    const double early_fit = early ? trial(*early, early->theirs, 1, &early_hits).fit : 0;
+    const double late_fit = late ? trial(*late, late->theirs, -1, &late_hits).fit : 0;
     const Lock lock = late && late_fit > early_fit ? *late : early.value_or(Lock{});
     const double fit = std::max(early_fit, late_fit);
     follow(lock, 1, fit);
     follow(lock, -1, fit);
     // Luck may favour one wrong offset for a while, but not the same one in both halves. One half alone must fit
-    // to about a microsecond, in both gaps and durations.
-    const auto followed = [&](const std::optional<Lock>& half) {
-      return half && partners_[half->ours] == half->theirs;
+    // to about a microsecond, in both gaps and durations, and the other must not fit as well elsewhere.
+    const auto kept = [&](const std::vector<Lock>& hits) {
+      return std::count_if(hits.begin(), hits.end(), [&](Lock hit) { return partners_[hit.ours] == hit.theirs; });
     };
-    if (!(followed(early) && followed(late)) && (fit < kCloseFit || std::min(early_fit, late_fit) >= kCloseFit))
-      return {};
+    const auto lost = [&](const std::vector<Lock>& hits) {
+      return std::any_of(hits.begin(), hits.end(), [&](Lock hit) { return partners_[hit.ours] >= 0; }) &&
+             kept(hits) == 0;
+    };
+    const bool confirmed = 2 * kept(early_hits) > std::ssize(early_hits) && 2 * kept(late_hits) > std::ssize(late_hits);
+    const bool disputed = std::min(early_fit, late_fit) >= kCloseFit && (lost(early_hits) || lost(late_hits));
+    if (!confirmed && (fit < kCloseFit || disputed)) return {};
     const int64_t offset_ns = offset(lock);
     const int expected = ours_between(theirs_.front().time_ns - offset_ns, theirs_.back().time_ns - offset_ns);
     return 2 * std::ssize(pairs_) >= expected ? pairs_ : std::vector<SightingPair>();
@@ -120,7 +126,7 @@ class TimelineMatcher {
   };
 
   // Follows `lock` through the next few of theirs after the i-th.
-  Trial trial(Lock lock, int i, int direction) const {
+  Trial trial(Lock lock, int i, int direction, std::vector<Lock>* found = nullptr) const {
     const int last = std::clamp<int>(i + direction * probe_length(), 0, static_cast<int>(theirs_.size()) - 1);
     const int expected = ours_between(theirs_[i].time_ns - offset(lock), theirs_[last].time_ns - offset(lock));
     Trial result;
@@ -129,6 +135,7 @@ class TimelineMatcher {
       const Hit hit = look(lock, i += direction);
       if (hit.ours < 0) continue;
       lock = advanced(lock, i, hit.ours);
+      if (found != nullptr) found->push_back(lock);
       result.evidence += hit.evidence;
       ++hits;
     }
@@ -177,7 +184,7 @@ class TimelineMatcher {
     for (int i = lock.theirs + direction; exists(i); i += direction) {
       if (const Hit hit = look(lock, i); hit.ours >= 0) {
         if (!hit.alone) continue;
-        if (ours_[hit.ours].dur_ns < 0 || hit.evidence >= usual_fit / 2) keep({i, hit.ours});
+        if (ours_[hit.ours].dur_ns < 0 || hit.evidence >= usual_fit * 0.4) keep({i, hit.ours});
         lock = advanced(lock, i, hit.ours);
         continue;
       }
