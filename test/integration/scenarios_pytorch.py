@@ -47,6 +47,17 @@ def replays(job, times):
     job.destroy_all()
 
 
+def experts(job, steps):
+    """An all-to-all sends to self, after which NCCL before 2.31 gives stale GPU times."""
+    dice = random.Random(job.rank)
+    for step in range(2 * steps):
+        job.compute(dice.uniform(0.0002, 0.002))
+        if step >= steps:
+            job.world.all_to_all(500)
+        job.world.all_reduce(4096)
+        job.sync()
+
+
 def odd_count(job, culprit):
     for _ in range(3):
         job.world.all_reduce(1024)

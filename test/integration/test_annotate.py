@@ -150,9 +150,24 @@ def test_a_kernel_that_the_plugin_never_saw_is_left_alone_and_counted(job, tmp_p
     assert f"uncertain: {bare}." in said and 1 <= bare <= (1 - LEAST_SHARE) * sum(map(len, by_rank))
 
 
+def test_all_to_alls_and_what_follows_them_are_annotated(run_job, tmp_path):
+    job = run_job(scenarios_pytorch.experts, ranks=3, args={"steps": 8})
+    job.json("annotate", write_pytorch(job, tmp_path / "in", lambda _, count: range(count)), "-o", tmp_path / "out")
+    kernels = [kernel["args"] for kernel in nccl_kernels(load(tmp_path / "out" / "worker1.json"))]
+    assert [args["Collective name"] for args in kernels] == ["allreduce"] * 8 + ["all_to_all", "allreduce"] * 8
+    assert [args["NCCL seq"] for args in kernels if "NCCL seq" in args] == list(range(16))
+    for args in kernels[8::2]:
+        assert (args["In msg nelems"], args["In split size"]) == (3 * 500, "[500, 500, 500]")
+        assert args["Src Ranks"] == args["Dst Ranks"] == "[0, 1, 2]"
+    exchange = next(args for args in kernels[8::2] if "Waiting time (us)" in args)
+    assert float(exchange["busbw (GB/s)"]) == pytest.approx(float(exchange["algbw (GB/s)"]) * 2 / 3, rel=1e-4)
+
+
 def test_at_level_calls_the_hosts_times_decide(run_job, tmp_path):
     job = run_job(scenarios_pytorch.training, ranks=4, args={"steps": 6}, env={"NCCL_PROFILER_LEVEL": "calls"})
-    job.json("annotate", write_pytorch(job, tmp_path / "in", middle, at_calls=True), "-o", tmp_path / "out")
+    # Waiting times must all come from PyTorch here, so every rank has the same four steps.
+    source = write_pytorch(job, tmp_path / "in", lambda _, count: range(count // 6, 5 * count // 6), at_calls=True)
+    job.json("annotate", source, "-o", tmp_path / "out")
     for rank in range(4):
         kernels = nccl_kernels(load(tmp_path / "out" / f"worker{rank}.json"))
         assert check_against_truth(job, rank, kernels) == len(kernels)
