@@ -73,8 +73,9 @@ void DelayTracker::on_launch(const Launch& launch) {
   };
   for (const RankState::Expected& expected : state.expected)
     connecting |= here(expected) && gatherings_[expected.gathering].first_use;
+  const bool in_a_row = orders.second - state.last_order == std::ssize(launch.ops);
   state.last_order = std::max(state.last_order, orders.second);
-  advance_reading(state, launch, connecting);
+  advance_reading(state, launch, connecting, !in_a_row && passes_a_gap(state, launch.rank));
 
   const Op& first = launch.ops.front();
   const Arrival arrival{.rank = launch.rank,
@@ -104,20 +105,28 @@ void DelayTracker::on_launch(const Launch& launch) {
 // has to do the same afterwards, which is no further delay. Time up to a kernel's end may have been spent waiting for
 // it.
 int64_t DelayTracker::host_work_during_kernels(RankState& state, const Launch& launch) {
-  std::deque<Interval>& kernels = state.kernels;
-  while (!kernels.empty() && (kernels.front().end_ns <= launch.call_ns || kernels.size() > kMostKernelsAhead))
-    kernels.pop_front();
-  const int64_t work_ns = kernels.empty() ? 0 : launch.call_ns - std::max(kernels.front().start_ns, state.last_call_ns);
+  std::vector<Interval>& kernels = state.kernels;
+  size_t& first = state.first_running;
+  if (state.busy_until_ns <= launch.call_ns) first = kernels.size();
+  while (first < kernels.size() &&
+         (kernels[first].end_ns <= launch.call_ns || kernels.size() - first > kMostKernelsAhead))
+    ++first;
+  if (2 * first >= kernels.size())
+    kernels.erase(kernels.begin(), kernels.begin() + static_cast<ptrdiff_t>(std::exchange(first, 0)));
+  const int64_t work_ns = kernels.empty() ? 0 : launch.call_ns - std::max(kernels[first].start_ns, state.last_call_ns);
   state.last_call_ns = std::max(state.last_call_ns, launch.call_ns);
   if (launch.start_ns != kAbsent) kernels.push_back({launch.start_ns, launch.end_ns});
   return work_ns;
 }
 
-void DelayTracker::advance_reading(RankState& state, const Launch& launch, bool connecting) {
-  const std::vector<Gap>& lost = job_.ranks[launch.rank].gaps;
-  const bool after_loss = state.next_gap < lost.size() && lost[state.next_gap].first_order < state.last_order;
+bool DelayTracker::passes_a_gap(RankState& state, int rank) const {
+  const std::vector<Gap>& lost = job_.ranks[rank].gaps;
+  const bool passes = state.next_gap < lost.size() && lost[state.next_gap].first_order < state.last_order;
   while (state.next_gap < lost.size() && lost[state.next_gap].last_order < state.last_order) ++state.next_gap;
+  return passes;
+}
 
+void DelayTracker::advance_reading(RankState& state, const Launch& launch, bool connecting, bool after_loss) {
   // An untimed kernel cannot start before its call, so the time until then is still the rank's own.
   const bool timed = launch.start_ns != kAbsent;
   const int64_t gap_ns = (timed ? launch.start_ns : launch.call_ns) - state.busy_until_ns;
@@ -202,7 +211,7 @@ void DelayTracker::compare_laps(int comm) {
   int64_t usual_host_ns = kAbsent;
   for (const Lap& lap : laps_) {
     const Arrival& arrival = *lap.arrival;
-    Delay delay{.rank = arrival.rank, .comm = comm, .time_ns = arrival.time_ns};
+    Delay delay{.rank = arrival.rank, .comm = comm, .comm_rank = arrival.comm_rank, .time_ns = arrival.time_ns};
     const int64_t late_ns = high_wait_ns - lap.wait_ns;
     const int64_t excess_ns = lap.own_ns - low_own_ns;
     const int64_t early_ns = std::min(lap.wait_ns - low_wait_ns, high_own_ns - lap.most_own_ns);
@@ -312,7 +321,11 @@ void DelayTracker::advance_end(int comm, Edge::End& end, const Arrival& arrival,
 
 void DelayTracker::blame_end(int comm, Edge::End& end, const Arrival& arrival) {
   int64_t& blamed_ns = ranks_[arrival.rank].blamed_ns[1];
-  Delay delay{.rank = arrival.rank, .comm = comm, .evidence = Evidence::kPairs, .time_ns = arrival.time_ns};
+  Delay delay{.rank = arrival.rank,
+              .comm = comm,
+              .comm_rank = arrival.comm_rank,
+              .evidence = Evidence::kPairs,
+              .time_ns = arrival.time_ns};
   delay.ns = std::min(end.behind_ns, end.waited_for_ns);
   delay.new_ns = std::clamp<int64_t>(end.behind_ns - (blamed_ns - end.blamed_ns), 0, delay.ns);
   if (arrival.call_time_tells) delay.host_ns = std::clamp<int64_t>(end.host_behind_ns, 0, delay.new_ns);

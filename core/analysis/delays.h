@@ -6,7 +6,7 @@
 #pragma once
 
 #include <array>
-#include <deque>
+
 #include <functional>
 #include <vector>
 
@@ -23,6 +23,7 @@ enum class Evidence : uint8_t { kCollectives, kPairs };
 struct Delay {
   int rank = kNoRank;
   int comm = -1;
+  int comm_rank = kNoRank;
   Evidence evidence = Evidence::kCollectives;
   int64_t time_ns = 0;  // when the rank arrived
   int64_t ns = 0;       // negative where the rank was early instead
@@ -120,7 +121,8 @@ class DelayTracker : public ReplaySink {
     Reading reading;
     int64_t busy_until_ns = kAbsent;
     int64_t last_call_ns = kAbsent;
-    std::deque<Interval> kernels;  // those that had not ended by the last call
+    std::vector<Interval> kernels;  // from `first_running` on, those that had not ended by the last call
+    size_t first_running = 0;
     int64_t last_order = kAbsent;
     std::array<int64_t, 2> blamed_ns{};  // by Evidence
     int64_t waited_for_ns = 0;           // by those that it sends to and receives from
@@ -149,7 +151,8 @@ class DelayTracker : public ReplaySink {
   };
 
   static int64_t host_work_during_kernels(RankState& state, const Launch& launch);
-  void advance_reading(RankState& state, const Launch& launch, bool connecting);
+  void advance_reading(RankState& state, const Launch& launch, bool connecting, bool after_loss);
+  bool passes_a_gap(RankState& state, int rank) const;
   void arrive(size_t gathering, const Arrival* arrival);
   void close(const Gathering& gathering);
   void compare_laps(int comm);

@@ -24,7 +24,7 @@ class Activity : public ReplaySink {
 
  private:
   enum Part : uint8_t { kTransfer, kWait, kUnsplit, kCollectiveDelay, kPairDelay, kParts };
-  using Row = std::vector<std::array<double, kParts>>;  // by period; empty until something happens
+  using Cell = std::array<double, kParts>;
 
   // Finds periods by time, starting from the last one found.
   struct Calendar {
@@ -35,29 +35,32 @@ class Activity : public ReplaySink {
     // times->size() if none does.
     size_t holding(int64_t ns);
   };
-  struct RankActivity {
+  struct RankClock {
     Calendar calendar;
-    std::vector<Interval> own_times;
     int64_t busy_until_ns = 0;
-    Row row;
-    std::vector<std::pair<int, Row>> comm_rows;
   };
   struct Bandwidth {
     Name op;
-    std::vector<double> bus_bytes, transfer_ns;
+    std::vector<std::pair<double, double>> bus_bytes_and_ns;  // by period
   };
 
-  Row* comm_row(RankActivity& rank, int comm);
-  void spread(RankActivity& rank, Row& row, Part part, int64_t start_ns, int64_t end_ns);
-  void write_row(JsonWriter& json, const Row& row, Evidence evidence) const;
+  // Each rank has a row, numbered as it is, and one more for each of its communicators. 0 where it has none.
+  size_t member_row(int comm, int comm_rank) const;
+  // Periods come first, so that the cells in use at one time lie together.
+  Cell& cell(size_t period, size_t row) { return cells_[period * first_rows_.back() + row]; }
+  void spread(Calendar& calendar, size_t row, Part part, int64_t start_ns, int64_t end_ns);
+  void write_row(JsonWriter& json, size_t row, Evidence evidence) const;
+  void write_ranks(JsonWriter& json, const StragglerVerdict& verdict) const;
 
   const Job& job_;
-  std::vector<bool> detailed_;  // by communicator: whether it gets rows of its own
+  std::vector<size_t> first_rows_;  // by communicator, for those that have rows; then the number of rows
   Steps steps_;
   std::vector<Interval> times_;
+  std::vector<std::vector<Interval>> own_times_;  // by rank, where PyTorch marked its steps
   Calendar calendar_{&times_};
-  std::vector<RankActivity> ranks_;
-  std::vector<std::vector<Bandwidth>> bandwidth_;  // by communicator
+  std::vector<RankClock> ranks_;
+  std::vector<Cell> cells_;
+  std::vector<std::vector<Bandwidth>> bandwidth_;  // by communicator, for those that have rows
 };
 
 }  // namespace nccl_profiler

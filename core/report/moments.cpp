@@ -55,6 +55,7 @@ Moments::Moments(const Job& job)
                  : job.ranks.size() <= 256 ? 256
                                            : 128),
       logs_(job.ranks.size()),
+      rings_(ring_size_ * logs_.size()),
       algbw_gbs_(std::bit_ceil(4 * job.ranks.size() + 256), {kAbsent, 0}) {}
 
 void Moments::on_match(const Match& match) {
@@ -64,9 +65,11 @@ void Moments::on_match(const Match& match) {
   algbw_gbs_[static_cast<size_t>(match.id) & (algbw_gbs_.size() - 1)] = {match.id, gbs};
   if (match.op != kSend) return;
   // The Send's launch may have come already.
-  Log& log = logs_[match.ops[0]->rank];
+  const int sender = match.ops[0]->rank;
+  const Log& log = logs_[sender];
   for (size_t age = 1; age <= std::min(log.count, 2 * kOpsPerLaunch); ++age) {
-    Entry& entry = log.ring[(log.count - age) & (ring_size_ - 1)];
+    Entry& entry = rings_[slot(sender, log.count - age)];
+    if (entry.kernel_ops == 1 && entry.match < match.id) break;
     if (entry.match != match.id) continue;
     entry.algbw_gbs = gbs;
     break;
@@ -75,7 +78,7 @@ void Moments::on_match(const Match& match) {
 
 void Moments::on_launch(const Launch& launch) {
   Log& log = logs_[launch.rank];
-  log.ring.resize(ring_size_);
+
   size_t kept = 0;
   for (const Op& op : launch.ops) {
     // A host may have queued hundreds behind the one that hangs; they would push out what led up to it.
@@ -85,7 +88,7 @@ void Moments::on_launch(const Launch& launch) {
     ++kept;
     const auto& [match, gbs] = algbw_gbs_[static_cast<size_t>(op.match) & (algbw_gbs_.size() - 1)];
     const bool shared = op.wait_ns > 0 && op.share > 0 && op.share < 1;
-    log.ring[log.count++ & (ring_size_ - 1)] = {
+    rings_[slot(launch.rank, log.count++)] = {
         .match = op.match,
         .seq = op.seq,
         .count = op.count,
@@ -114,7 +117,7 @@ std::vector<Moments::Entry> Moments::entries_of(int rank) const {
   const Log& log = logs_[rank];
   std::vector<Entry> entries;
   for (size_t i = log.count - std::min(log.count, ring_size_); i < log.count; ++i)
-    entries.push_back(log.ring[i & (ring_size_ - 1)]);
+    entries.push_back(rings_[slot(rank, i)]);
   return entries;
 }
 
@@ -170,7 +173,7 @@ void Moments::on_delay(const Delay& delay) {
     if (place == nullptr || delay.new_ns <= place->delay.new_ns + place->delay.new_ns / 16) return;
   }
   const Log& log = logs_[delay.rank];
-  if (log.count > ring_size_ / 2 && log.ring[(log.count - ring_size_ / 2) & (ring_size_ - 1)].start_ns > delay.time_ns)
+  if (log.count > ring_size_ / 2 && rings_[slot(delay.rank, log.count - ring_size_ / 2)].start_ns > delay.time_ns)
     return;
 
   if (place == nullptr) place = &moments.emplace_back();

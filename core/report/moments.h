@@ -31,7 +31,6 @@ class Moments : public ReplaySink {
     State state;
   };
   struct Log {
-    std::vector<Entry> ring;
     size_t count = 0;
     size_t next_copy = SIZE_MAX;  // the count at which a moment wants the ring
     size_t queued = 0;            // unfinished operations in a row
@@ -47,6 +46,8 @@ class Moments : public ReplaySink {
   };
   class Words;
 
+  // Ranks advance together, so their newest entries lie side by side.
+  size_t slot(int rank, size_t number) const { return (number & (ring_size_ - 1)) * logs_.size() + rank; }
   std::vector<Entry> entries_of(int rank) const;
   void copy_due_tracks(int rank);
   std::vector<Track> tracks_around(std::vector<int> ranks, int comm) const;
@@ -56,6 +57,7 @@ class Moments : public ReplaySink {
   const Job& job_;
   size_t ring_size_;
   std::vector<Log> logs_;
+  std::vector<Entry> rings_;
   std::vector<std::pair<int64_t, float>> algbw_gbs_;  // of recent matches, by Match::id modulo their number
   std::array<std::vector<Moment>, 2> worst_;          // by Evidence
 };
