@@ -23,8 +23,9 @@ bool follows_from(const Finding& mismatch, const Finding& later) {
   return later.time_ns >= mismatch.time_ns && without(united(later.culprits, later.suspects), involved).empty();
 }
 
-// One slip can close several cycles.
+// One slip can close several cycles, and one that rests on a hole in a trace adds nothing to another finding.
 bool is_same_knot(const Finding& first, const Finding& later) {
+  if (!later.cycle.empty() && later.certainty == Certainty::kLow) return true;
   const std::vector<int> ranks = united(later.culprits, later.suspects);
   return !later.cycle.empty() && without(ranks, united(first.culprits, first.suspects)).size() < ranks.size();
 }

@@ -27,6 +27,7 @@ class Inference {
     gather_unseen();
     for (const Meeting& meeting : meetings_) hold_attendees(meeting, false);
     spread();
+    surely_held_ = held_;
     // Before a rank is taken for idle, allow that it waits for a call that is lost from another's trace.
     if (!awaited_ranks().empty())
       for (const Meeting& meeting : meetings_) hold_attendees(meeting, true);
@@ -156,13 +157,17 @@ class Inference {
     }
   }
 
+  bool may_wait_in(int rank, const Call& call) const {
+    return call.launch == held_[rank] || call.launch == surely_held_[rank];
+  }
+
   std::vector<Meeting> settle() {
     std::set<Round> unrecorded = stuck_;
     for (const Meeting& meeting : meetings_) unrecorded.erase({meeting.lane, meeting.round});
     // By lane and round as the ranks hold them, so that the result does not depend on addresses.
     for (int rank = 0; rank < std::ssize(unseen_); ++rank) {
       for (const UnseenCall& one : unseen_[rank]) {
-        if (one.call.launch != held_[rank] || unrecorded.erase({one.lane, one.round}) == 0) continue;
+        if (!may_wait_in(rank, one.call) || unrecorded.erase({one.lane, one.round}) == 0) continue;
         Meeting& meeting = meetings_.emplace_back(Meeting{.lane = one.lane, .round = one.round, .call = one.call});
         for (const auto& [member, call] : rounds_[{one.lane, one.round}]) meeting.present.push_back({member, *call});
         for (const Seat& seat : one.lane->seats())
@@ -174,7 +179,7 @@ class Inference {
       for (auto& [rank, call] : meeting.present) {
         if (call.phase != Phase::kUnknown) continue;
         const bool open = stuck && may_be_open(rank, call) && call.launch >= held_[rank];
-        call.phase = !open ? Phase::kDone : call.launch == held_[rank] ? Phase::kStarted : Phase::kEnqueued;
+        call.phase = !open ? Phase::kDone : may_wait_in(rank, call) ? Phase::kStarted : Phase::kEnqueued;
         call.inferred = true;
         // The wait shows only once the host has stopped calling.
         const Call& last = lacks_one ? meeting.lane->seat_of(rank)->enqueued : ledger_.log(rank).last;
@@ -188,7 +193,8 @@ class Inference {
   const Job& job_;
   std::vector<Meeting> meetings_;
   std::vector<bool> outlived_;
-  std::vector<int64_t> held_;  // by rank: its first launch that cannot have finished
+  std::vector<int64_t> held_;         // by rank: its first launch that cannot have finished
+  std::vector<int64_t> surely_held_;  // the same, before any benefit of the doubt
   std::vector<int> newly_held_;
   std::vector<std::vector<UnseenCall>> unseen_;  // by rank and launch
   std::vector<size_t> spread_from_;
