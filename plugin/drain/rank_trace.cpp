@@ -159,7 +159,8 @@ void RankTrace::add(const CallRecord& record) {
   const int64_t order = order_of({record.header.head});
   gaps_.see(order, now_);
   if (owner == nullptr) return;
-  if (operations_.size() >= kMostOperations) [[unlikely]]
+  // One pass may open as many operations as the rings can hold, before it comes to their events.
+  if (operations_.size() >= kMostOperations && operations_.size() >= services_.settings.buffer_bytes / 128) [[unlikely]]
     make_room(*owner);
   Operation& op = operations_.create(order);
   op.comm = owner;

@@ -145,7 +145,7 @@ def cell(plugin: Plugin, empty: Plugin, row: Row) -> str:
 def print_section(title: str, rows: Sequence[Row], plugins: Sequence[Plugin], runs: int, scale: float) -> None:
     for load in dict.fromkeys(row.load for row in rows):
         for _ in range(1 if load.once else runs):  # in turns, so that a change in the machine's load hits all alike
-            for plugin in filter(lambda plugin: applies(plugin, load), plugins):  # noqa: B023
+            for plugin in filter(lambda plugin: applies(plugin, load), plugins):
                 plugin.results.setdefault(load, []).append(measure(plugin, load, scale))
     print(f"\n{title}")
     for row in rows:

@@ -169,6 +169,11 @@ def test_kernel_events_may_come_from_other_threads(start_host):
     assert host.count(b'{"type":"op"') == timed_ops(host) == 2 * number
 
 
+def test_operations_that_never_get_an_event_are_written_once_too_many_are_open(start_host):
+    host = start_host("load", "init", *("enqueue 10000", "flush") * 7)
+    assert host.count(b'"state":"unknown","untimed":"unfinished"') == 70_000 - 65_536
+
+
 @pytest.mark.parametrize("rounds", [10, pytest.param(100, marks=pytest.mark.heavy)])
 @unsanitized
 def test_channels_that_never_report_cost_no_memory_and_no_pair(start_host, rounds):
@@ -213,7 +218,9 @@ def test_an_unwritable_folder_gets_one_warning_and_tracing_begins_when_it_can(st
     assert all(words in warning for words in (str(host.folder), "Not a directory", "NCCL_PROFILER_DIR"))
 
 
-@pytest.mark.parametrize(("fault", "compress"), [("full", 0), ("full", 1), ("nearly_full", 0)])
+@pytest.mark.parametrize(
+    ("fault", "compress"), [("full", 0), pytest.param("full", 1, marks=pytest.mark.heavy), ("nearly_full", 0)]
+)
 def test_a_full_disk_leaves_a_recorded_gap(start_host, fault, compress):
     host = start_host("load", "init", "ops 10", "flush", f"disk_{fault}", COMPRESS=compress)
     host.wait_until(lambda: host.do("flush") or host.warnings)

@@ -209,6 +209,10 @@ int main(int argc, char** argv) {
       {"flush", [] { plugin->finalize(new_comm()); }},
       {"ops", [&] { all_reduces(world, number); }},
       {"hang", [] { report(world, enqueue(world), now(), 2, false); }},
+      {"enqueue",
+       [&] {
+         while (number-- > 0) enqueue(world);
+       }},
       {"pairs", [&] { pairs(number); }},
       {"four_threads", [&] { on_four_threads(number); }},
       {"short_threads", [&] { launch_on_new_threads(number); }},
