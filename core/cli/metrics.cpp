@@ -26,7 +26,8 @@ class MetricsCommand : public Command {
     if (most_ranks_ < 0) throw InputError(fmt::format("--max-ranks takes a number from 0, not {}.", most_ranks_));
     Follower follower = input_.follow({.once = once});
     write(follower);
-    for (bool failing = false; !once;) {
+    if (once) return kExitFine;
+    for (bool failing = false;;) {
       std::this_thread::sleep_for(interval);
       follower.update();
       try {
@@ -38,7 +39,6 @@ class MetricsCommand : public Command {
         if (!std::exchange(failing, true)) warn(fmt::format("{} Trying again at each update.", error.what()));
       }
     }
-    return kExitFine;
   }
 
  private:
