@@ -19,6 +19,10 @@ struct Comm {
     int64_t end = 0;
   };
 
+  struct Launch {
+    int64_t kernel = kAbsent, index = kAbsent;
+  };
+
   // From this launch on, no event can be believed.
   struct Staleness {
     int64_t kernel = INT64_MAX;
@@ -70,6 +74,8 @@ struct Comm {
   int64_t progress_ns = 0;
   bool may_miscount = false;  // it has had work that NCCL is known to count wrongly at times
   int contradictions = 0;
+  int64_t released_start = 0;  // of the latest operation that was believed
+  Launch step_back;            // the first possible replay since the last review whose stamps went back in time
   Staleness stale;
   unsigned p2p_width = 0;
   std::unique_ptr<ShiftLedger> ledger;  // from the first send to self

@@ -39,6 +39,14 @@ class ShiftLedger {
   // Whether its clean channels ran it for as long as its shifted ones.
   bool clean_channels_suffice(const Operation& op) const;
 
+  // Whether a channel that was clean for it has been shifted since, which may hide the step back that shows a lap,
+  // and the launch `lead` places later was called by `ended_ns`.
+  bool may_hide_lap(const Operation& op, int64_t lead, int64_t ended_ns) const {
+    const Entry* later = entry(op.index + lead);
+    return (op.started & ~op.doubted & channels_of_self_send(most_parts_)) != 0 && later != nullptr &&
+           later->not_before_ns <= ended_ns;
+  }
+
   // Works out what can be proven. `unlaunched` calls may be on the GPU already; kAbsent if NCCL does not report calls.
   void resolve(const GpuClock& clock, int64_t unlaunched, bool wanted);
 

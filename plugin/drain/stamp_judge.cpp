@@ -1,6 +1,7 @@
 #include "plugin/drain/stamp_judge.h"
 
 #include <bit>
+#include <utility>
 
 #include "plugin/record/ticks.h"
 
@@ -67,12 +68,26 @@ bool StampJudge::precedes_call(const Operation& op, int64_t stamp) const {
 
 bool StampJudge::may_be_lapped(const Operation& op) { return op.comm->launches - op.index >= kSafeLead; }
 
+// A replay that NCCL has not counted reads its slots of last time. The first true stamp after a lap is a new one.
+bool StampJudge::was_delivered_before(const Comm& comm, int64_t start) {
+  bool found = start <= comm.released_start;
+  comm.held.for_each([&](const Operation& op) { found |= op.untimed == Untimed::kNo && op.trusted.start == start; });
+  return found;
+}
+
 void StampJudge::start_in_doubt(Operation& op, unsigned channel, int64_t stamp) {
   if (!has_stamps()) return;
   Comm& comm = *op.comm;
   if (clean(op, uint64_t{1} << channel) == 0) {
     op.raw.add_start(stamp);
-    if (comm.ledger != nullptr) comm.ledger->add_start(op, channel, stamp);
+    if (comm.ledger == nullptr) return;
+    comm.ledger->add_start(op, channel, stamp);
+    // Even a shifted stamp is later than the channel's last clean one, unless that was read too late.
+    Comm::ChannelHistory& last_clean = history_of(op, channel);
+    if (stamp > 0 && stamp < last_clean.start && !is_stale(op)) {
+      reject_lapped(comm, stamp);
+      last_clean = {};
+    }
     return;
   }
   op.trusted.add_start(stamp);
@@ -83,7 +98,8 @@ void StampJudge::start_in_doubt(Operation& op, unsigned channel, int64_t stamp) 
   if (stamp == before.start && before.end == stamp && stamp > 0) return;  // two kernels in one tick of a coarse timer
 
   const bool stale = stamp <= 0 || stamp == before.start || precedes_call(op, stamp);
-  if (may_be_replay(op) && stale) return condemn(comm, op.kernel, Untimed::kAfterGraphReplay);
+  if (may_be_replay(op) && (stale || was_delivered_before(comm, stamp)))
+    return condemn(comm, op.kernel, Untimed::kAfterGraphReplay);
   if (stamp > 0 && before.start - stamp > kSecond && precedes_call(op, stamp))
     clock_.reset();  // the timer was set back
   if (stale) return doubt(op, Untimed::kBadStamps);
@@ -91,6 +107,7 @@ void StampJudge::start_in_doubt(Operation& op, unsigned channel, int64_t stamp) 
   // Launches are read only as far as they are needed, so whether a lap was possible is settled at release.
   reject_lapped(comm, stamp);
   doubt(op, Untimed::kLapped);
+  if (may_be_replay(op) && comm.step_back.kernel == kAbsent) comm.step_back = {op.kernel, op.index};
 }
 
 void StampJudge::end_in_doubt(Operation& op, unsigned channel, int64_t stamp) {
@@ -205,7 +222,11 @@ void StampJudge::settle(Operation& op) {
 
 void StampJudge::release(Operation& op) {
   Comm& comm = *op.comm;
+  if (comm.ledger != nullptr && op.trusted.has_end() && may_be_lapped(op) &&
+      comm.ledger->may_hide_lap(op, kSafeLead, clock_.latest(op.trusted.end)))
+    doubt(op, Untimed::kLapped);
   if (is_stale(op) || !has_stamps() || op.untimed != Untimed::kNo) return finish(op, op.untimed, op.state);
+  if (op.trusted.has_start()) comm.released_start = op.trusted.start;
   if (comm.ledger != nullptr && clean(op, op.ended) != 0) comm.ledger->add_anchor(op.kernel, op.trusted);
   if ((op.started & op.doubted) == 0) return finish(op, Untimed::kNo, State::kDone);
   if (clean(op, op.ended) != 0 && comm.ledger->clean_channels_suffice(op)) {
@@ -227,6 +248,10 @@ void StampJudge::finish(Operation& op, Untimed untimed, State state) {
 }
 
 void StampJudge::review(Comm& comm) {
+  // Where no lap can explain a step back in time, a replay does.
+  const Comm::Launch step_back = std::exchange(comm.step_back, {});
+  if (step_back.kernel != kAbsent && comm.launches - step_back.index < kSafeLead)
+    condemn(comm, step_back.kernel, Untimed::kAfterGraphReplay);
   review_running(comm);
   review_held(comm);
   review_repairs(comm, false);

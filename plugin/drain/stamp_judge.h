@@ -92,6 +92,7 @@ class StampJudge {
   bool may_be_replay(const Operation& op) const { return abi_ == 4 || (abi_ <= 6 && op.graph >= 0); }
   bool precedes_call(const Operation& op, int64_t stamp) const;
   static bool may_be_lapped(const Operation& op);
+  static bool was_delivered_before(const Comm& comm, int64_t start);
 
   void start_in_doubt(Operation& op, unsigned channel, int64_t stamp);
   void end_in_doubt(Operation& op, unsigned channel, int64_t stamp);

@@ -84,7 +84,7 @@ class Plugin:
     def __init__(self, path: str, abi: int) -> None:
         self.abi = abi
         self._mask = c_int()
-        table = (c_void_p * 6).in_dll(ctypes.CDLL(path), f"ncclProfiler_v{abi}")
+        table = (c_uint64 * 6).in_dll(ctypes.CDLL(path), f"ncclProfiler_v{abi}")
         self._init = CFUNCTYPE(c_int)(table[1])
         self._start = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)(table[2])
         self.stop = CFUNCTYPE(c_int, c_void_p)(table[3])

@@ -225,6 +225,16 @@ def stamps_of_predecessors(plugin):
         comm.report(comm.enqueue(Op()), *unreported)
 
 
+def unseen_replay(plugin, more):
+    """On 2.27, a replay that NCCL fails to count reads an old slot, and later operations their predecessor's."""
+    comm = plugin.comm()
+    ops = [comm.enqueue(Op()) for _ in range(5 + more)]
+    stamps = [comm.run(op) for op in ops[:3]]
+    comm.report(ops[3], *stamps[1])
+    for op in ops[4:]:
+        comm.run(op, 777)
+
+
 def slewed_clock(plugin, rate):
     """chrony makes the host's clock run up to 8% fast or slow."""
     comm, began = plugin.comm(), gpu_now()

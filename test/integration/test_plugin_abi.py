@@ -169,6 +169,12 @@ def test_stamps_from_before_the_call_are_rejected(tmp_path):
     assert "raw_start" in ops[1]
 
 
+@pytest.mark.parametrize("more", [0, 100])
+def test_on_abi_4_a_stamp_that_comes_again_is_a_replay(tmp_path, more):
+    ops = run_scenario(scenarios.unseen_replay, tmp_path, abi=4, more=more).ops
+    assert column(ops, "dur_ns", "untimed") == [(5000, None)] * 3 + [(None, "after_graph_replay")] * (2 + more)
+
+
 @pytest.mark.parametrize("rate", [0.92, 1.08])
 def test_a_clock_that_is_slewed_hard_costs_no_times(tmp_path, rate):
     assert column(run_scenario(scenarios.slewed_clock, tmp_path, rate=rate).ops, "dur_ns") == [5000] * 12

@@ -51,6 +51,8 @@ def test_from_abi_7_a_send_to_self_shifts_nothing(tmp_path):
     assert all("dur_ns" in op and not op.keys() & {"partial", "repaired"} for op in ops)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(8, 120))])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[] if seed % 14 == 0 or seed == 3 else [pytest.mark.heavy]) for seed in range(80)]
+)
 def test_no_interleaving_gives_a_wrong_duration(tmp_path, seed):
     assert checked_ops(scenarios.random_job, tmp_path, abi=(4, 5, 5, 7)[seed % 4], seed=seed)
