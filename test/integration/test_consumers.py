@@ -172,6 +172,7 @@ def test_tensorboards_distributed_view_has_our_times(job, tensorboard, tmp_path)
         "ReduceScatter": "reduce_scatter",
         "Reduce": "reduce",
     }
+    together = names.keys() - {"Reduce"}
     get = tensorboard(export(job, "kineto", tmp_path), list(runs))
     for run, label in runs.items():
         assert "Distributed" in get("views", run=run)
@@ -180,8 +181,13 @@ def test_tensorboards_distributed_view_has_our_times(job, tensorboard, tmp_path)
             for panel in ("waittime", "commops")
         )
         ops = [op for op in job.json("ops") if op["comm_label"] == label and op["op"] in names]
-        rows = [row for row in job.json("summary")["rows"] if row["comm"] == ops[0]["comm"] and row["op"] in names]
+        rows = [row for row in job.json("summary")["rows"] if row["comm"] == ops[0]["comm"] and row["op"] in together]
         transfer_us, wait_us = (sum(row[key] for row in rows) * 1e6 for key in ("transfer_s", "wait_s"))
+        # A rank may leave a Reduce early. We allow for that, and TensorBoard takes the shortest duration.
+        for seq in {op["seq"] for op in ops if op["op"] == "Reduce"}:
+            durations = [op["dur_ns"] / 1000 for op in ops if (op["op"], op["seq"]) == ("Reduce", seq)]
+            transfer_us += min(durations)
+            wait_us += statistics.mean(durations) - min(durations)
         assert statistics.mean(wait for _, wait in waiting["1"].values()) == pytest.approx(wait_us, abs=0.1)
         for rank in {op["rank"] for op in ops}:
             own, worker = [op for op in ops if op["rank"] == rank], f"node0_{rank}"
