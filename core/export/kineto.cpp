@@ -136,11 +136,26 @@ class KinetoExport : public ReplaySink {
  private:
   static constexpr int64_t kSecondNs = 1'000'000'000;
 
+  // A communicator runs one kernel at a time, but a correction of the GPU's clock can make two seem to overlap.
+  // The viewers would count that time once, so the later one is moved.
+  struct Queue {
+    int64_t kernel = kAbsent, delay_ns = 0, free_ns = 0;
+
+    void place(Launch& launch) {
+      if (launch.ops[0].kernel < 0 || launch.ops[0].kernel != kernel)
+        delay_ns = std::max<int64_t>(0, free_ns - launch.start_ns);
+      kernel = launch.ops[0].kernel;
+      launch.start_ns += delay_ns;
+      launch.end_ns += delay_ns;
+      free_ns = std::max(free_ns, launch.end_ns);
+    }
+  };
   struct File {
     size_t buffer = 0;
     int64_t pid = 0, device = 0;
     int64_t last_id = 1;  // the step's
     int64_t last_call_ns = 0;
+    std::map<int, Queue> queues;  // by communicator
   };
   struct Run {
     std::string folder;
@@ -163,9 +178,9 @@ class KinetoExport : public ReplaySink {
     constexpr int64_t kMostDevices = 64;
     const HeaderLine& header = job_.ranks[rank].header;
     // A GPU's `pid` is its index, so the host's must be above those.
-    const File file = {.buffer = buffers_.add(std::move(name)),
-                       .pid = header.pid >= kMostDevices ? header.pid : kMostDevices + rank,
-                       .device = std::clamp<int64_t>(header.device, 0, kMostDevices - 1)};
+    File file = {.buffer = buffers_.add(std::move(name)),
+                 .pid = header.pid >= kMostDevices ? header.pid : kMostDevices + rank,
+                 .device = std::clamp<int64_t>(header.device, 0, kMostDevices - 1)};
     std::string devices;
     for (int64_t id = 0; id < file.device; ++id) devices += fmt::format(R"({{"id": {}}}, )", id);
     devices += fmt::format(R"({{"id": {}, "name": {}}})", file.device,
@@ -188,8 +203,10 @@ class KinetoExport : public ReplaySink {
   }
 
   // The host's events take no time: TensorBoard would count it as communication.
-  void write_kernel(File& file, const Launch& launch) {
+  void write_kernel(File& file, Launch launch) {
     constexpr int64_t kLeastLeadNs = 1000;
+    // Kernels of an unknown group may well run side by side.
+    if (launch.ops[0].comm_rank >= 0) file.queues[launch.comm].place(launch);
     const int64_t latest_ns = launch.start_ns - kLeastLeadNs;
     const int64_t call_ns =
         std::min(std::max(launch.call_ns < 0 ? latest_ns : launch.call_ns, file.last_call_ns), latest_ns);

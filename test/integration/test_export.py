@@ -122,6 +122,16 @@ def test_kineto_has_each_kernel_once_and_a_run_for_each_communicator(job, tmp_pa
     assert read_back == ours
 
 
+def test_kineto_keeps_kernels_apart_that_a_clock_correction_made_overlap(tmp_path):
+    trace = KinetoFile(0)
+    for start_us, dur_us in ((5000, 10), (3000, 4000), (20000, 10)):
+        trace.call("AllReduce", 10**6, start_us * 1000, dur_us * 1000, record("allreduce", 1, [0, 1]))
+    export(trace.write(tmp_path / "in.json"), "kineto", tmp_path / "out")
+    for path in (tmp_path / "out" / "rank-0.json", *(tmp_path / "out").glob("*/*.json")):
+        kernels = nccl_kernels(load(path))
+        assert [(each["ts"] - kernels[0]["ts"], each["dur"]) for each in kernels] == [(0, 10), (10, 4000), (15000, 10)]
+
+
 def test_flight_recorder_holds_plain_pickles_in_the_order_of_the_calls(job, tmp_path):
     export(job.traces, "flight-recorder", tmp_path / "out")
     dump = pickle.loads((tmp_path / "out" / "trace_3").read_bytes())
