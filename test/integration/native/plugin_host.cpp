@@ -30,6 +30,7 @@ int mask;
 void* world;
 std::atomic<uint64_t> comms_made;
 std::atomic<int64_t> streamed;
+bool is_child;
 
 int64_t now() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
@@ -158,6 +159,7 @@ int64_t fork_children(int64_t number) {
   for (int64_t i = 0; i < number; ++i) {
     const pid_t child = fork();
     if (child == 0) {
+      is_child = true;
       close(STDIN_FILENO);
       all_reduces(world, 10);
       all_reduces(new_comm(), 10);
@@ -193,6 +195,9 @@ void set_limit(decltype(RLIMIT_AS) resource, int64_t bytes) {
 }
 
 }  // namespace
+
+// LeakSanitizer's check at exit takes locks that a parent's thread may have held at the fork.
+extern "C" [[gnu::visibility("default")]] int __lsan_is_turned_off() { return is_child; }
 
 int main(int argc, char** argv) {
   if (argc != 2) return fputs("usage: plugin-host PLUGIN\n", stderr), 2;
