@@ -7,10 +7,13 @@ tools=${NCCL_PROFILER_CACHE:-$HOME/.cache/nccl-profiler}/tools/bin
 files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 
 scripts/setup.sh --lint
-files '*.cpp' '*.h' | xargs -0 clang-format --dry-run --Werror
+files '*.cpp' '*.h' '*.js' | xargs -0 clang-format --dry-run --Werror
 files '*.sh' .ci/run | xargs -0 shellcheck --external-sources
 "$tools/ruff" check
 "$tools/ruff" format --check
 files '*.py' ':!:test/integration/*' ':!:test/cpu_gpu/*' |
   MYPYPATH=test:test/integration xargs -0 "$tools/mypy" --strict --ignore-missing-imports test/cpu_gpu test/integration/harness.py
-files '*.cpp' | xargs -0 -n 1 -P "$(nproc)" clang-tidy -p "$build" --quiet 2> >(grep -v ' generated\.$' >&2)
+# The units of the build hold every source.
+jq -j '.[] | select(.file | contains("/_deps/") | not) | .file + "\u0000"' "$build/compile_commands.json" | sort -zu |
+  xargs -0 -n 1 -P "$(nproc)" clang-tidy -p "$build" --config-file=.clang-tidy --quiet \
+    --extra-arg=-Wno-unknown-warning-option 2> >(grep -v ' generated\.$' >&2)
