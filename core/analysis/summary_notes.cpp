@@ -121,6 +121,13 @@ std::vector<std::string> summary_notes(const Job& job, const Summary& summary) {
         fmt::format("{}At level `calls`, replays of CUDA graphs cannot be seen, unless they use the network.",
                     captured ? "The job captured CUDA graphs. " : ""));
   }
+  const auto lost_kernel_events = [](const NoteLine& note) { return note.code == "broadcast_disables_kernel_events"; };
+  if (any_rank([&](const Rank& rank) {
+        return !rank.captures.empty() && std::any_of(rank.notes.begin(), rank.notes.end(), lost_kernel_events);
+      })) {
+    notes.emplace_back(
+        "A Broadcast turned kernel events off, so replays of CUDA graphs captured after it cannot be seen.");
+  }
   std::set<std::string> codes = {"graph_capture", "stall", "broadcast_disables_kernel_events"};  // said otherwise
   for (const Rank& rank : job.ranks)
     for (const NoteLine& note : rank.notes)

@@ -56,7 +56,8 @@ struct LinkKey {
   int64_t channel = 0;
   bool send = false;
 
-  auto operator<=>(const LinkKey&) const = default;
+  auto fields() const { return std::tie(comm, comm_n, context, peer, channel, send); }
+  bool operator<(const LinkKey& other) const { return fields() < other.fields(); }
 };
 
 struct WriterIndex {

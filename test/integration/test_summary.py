@@ -216,3 +216,15 @@ def test_transfers_that_another_process_carried_are_credited_to_their_owner(tmp_
     assert summary["unresolved_transfers"] == 1
     (op,) = cli_json("ops", tmp_path)
     assert [(each["carrier_rank"], each["bytes"], each["wire_ns"]) for each in op["transfers"]] == [(0, 32, 700)]
+
+
+@pytest.mark.parametrize(
+    ("level", "code"), [("calls", "graph_capture"), ("kernel", "broadcast_disables_kernel_events")]
+)
+def test_says_when_replays_cannot_be_seen(tmp_path, level, code):
+    traces = [trace.add("note", code=code) for trace in world(2, level=level)]
+    for trace in traces:
+        trace.add("capture", **trace.comms[1], op="AllReduce", count=1, graph=0)
+    summary = cli_json("summary", save(tmp_path, traces))
+    assert summary["rows"] == []
+    assert any("replays" in note and "cannot be seen" in note for note in summary["notes"])

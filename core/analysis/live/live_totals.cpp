@@ -14,7 +14,7 @@ constexpr int64_t kLagNs = 2'000'000'000;  // by which calls may be delivered af
 
 // Equal for the many communicators that play one part in a job, and the same from run to run.
 std::string comm_kind(const Job& job, const Comm& comm) {
-  const std::string stem = comm.name.substr(0, comm.name.find_last_not_of("0123456789-_. ") + 1);
+  std::string stem = comm.name.substr(0, comm.name.find_last_not_of("0123456789-_. ") + 1);
   if (!stem.empty()) return stem;
   if (comm.members.size() == job.ranks.size()) return "world";
   const int first = comm.global_rank(0), second = comm.global_rank(1);
