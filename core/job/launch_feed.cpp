@@ -45,7 +45,8 @@ int64_t first_open_kernel(const std::vector<Op>& in_call_order) {
 
 }  // namespace
 
-LaunchFeed::LaunchFeed(const Job& job) : job_(job), sources_(job.ranks.size()) {
+LaunchFeed::LaunchFeed(const Job& job, std::function<void()> before_new_gap)
+    : job_(job), before_new_gap_(std::move(before_new_gap)), sources_(job.ranks.size()) {
   for (const Rank& rank : job.ranks)
     if (rank.open) sources_[rank.rank].cursor = rank.open();
   for (size_t i = 1; i < std::min(usable_cores(), job.ranks.size() + 1); ++i) {
@@ -153,6 +154,7 @@ void LaunchFeed::take_batch(int rank) {
     const auto next = std::partition_point(gaps.begin(), gaps.end(),
                                            [&](const Gap& gap) { return gap.last_order < hole.first_order; });
     if (next != gaps.end() && next->first_order <= hole.last_order) continue;
+    before_new_gap_();
     gaps.insert(next, hole);
     job_.ranks[rank].lost_ops += hole.last_order - hole.first_order + 1;
   }
@@ -170,9 +172,9 @@ std::span<const Op> LaunchFeed::next(int rank) {
     ++count;
   source.used += count;
   // Ranks take turns, which the processor's own prefetching cannot follow.
-  if (count + 2 < rest.size())
-    for (size_t at = 0; at < sizeof(Op); at += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(&rest[count + 1]) + at);
+  constexpr size_t kAhead = 2;
+  for (size_t at = kAhead * sizeof(Op); at < std::min(count + kAhead, rest.size()) * sizeof(Op); at += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(rest.data()) + at);
   return rest.first(count);
 }
 

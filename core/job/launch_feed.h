@@ -14,7 +14,8 @@ namespace nccl_profiler {
 
 class LaunchFeed {
  public:
-  explicit LaunchFeed(const Job& job);
+  // `before_new_gap` is called before a rank's gaps are changed.
+  LaunchFeed(const Job& job, std::function<void()> before_new_gap);
   ~LaunchFeed();
 
   // Starts reading; nothing is read between pause() and the next start().
@@ -46,6 +47,7 @@ class LaunchFeed {
   void take_batch(int rank);
 
   const Job& job_;
+  std::function<void()> before_new_gap_;
   std::vector<Source> sources_;
   std::mutex mutex_;
   std::condition_variable queued_, read_;

@@ -8,6 +8,7 @@
 
 #include "core/job/launch_feed.h"
 #include "core/job/match_maker.h"
+#include "core/job/sink_relay.h"
 
 namespace nccl_profiler {
 
@@ -34,8 +35,9 @@ class Replay::Player {
  public:
   Player(const Job& job, std::vector<ReplaySink*> sinks, Progress progress)
       : job_(job),
-        feed_(job),
-        maker_(job, std::move(sinks)),
+        relay_(sinks.size() > 1 ? std::make_unique<SinkRelay>(sinks) : nullptr),
+        feed_(job, [this] { wait_for_sinks(); }),
+        maker_(job, relay_ ? std::vector<ReplaySink*>{relay_.get()} : std::move(sinks)),
         progress_(std::move(progress)),
         ranks_(job.ranks.size()),
         most_open_(std::clamp<size_t>((512 << 10) / std::max<size_t>(job.ranks.size(), 1), 256, 64 << 10)) {}
@@ -58,6 +60,7 @@ class Replay::Player {
       }
     } while (break_standstill());
     feed_.pause();
+    wait_for_sinks();
     if (progress_) progress_(1);
   }
 
@@ -71,6 +74,10 @@ class Replay::Player {
 
     bool blocked() const { return !open.empty() && open.back()->unmatched > 0; }
   };
+
+  void wait_for_sinks() {
+    if (relay_) relay_->flush();
+  }
 
   void wake(int rank) {
     if (!std::exchange(ranks_[rank].ready, true)) woken_.push_back(rank);
@@ -234,6 +241,7 @@ class Replay::Player {
   }
 
   const Job& job_;
+  std::unique_ptr<SinkRelay> relay_;
   LaunchFeed feed_;
   MatchMaker maker_;
   Progress progress_;

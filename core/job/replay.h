@@ -47,7 +47,8 @@ struct Launch {
   int waited_for = kNoRank;  // who caused its longest wait
 };
 
-// Called on one thread. What the arguments point to is valid only during the call.
+// Called once at a time, though not always on the caller's thread. What the arguments point to is valid only during the
+// call.
 class ReplaySink {
  public:
   virtual ~ReplaySink() = default;

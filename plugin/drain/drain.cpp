@@ -12,7 +12,7 @@ using std::chrono::nanoseconds;
 
 // A call is seen within kIdleSleep and reviewed every kReviewEvery from then on, so its line is out within 100 ms.
 constexpr int64_t kReviewEvery = 15 * kMillisecond;
-constexpr int64_t kIdleSleep = 75 * kMillisecond;
+constexpr int64_t kIdleSleep = 85 * kMillisecond;
 constexpr int64_t kPauseSleep = 40 * kMillisecond;  // in the first second of quiet
 constexpr int64_t kLongestWait = 1500 * kMillisecond;
 constexpr int64_t kWaitForLastEvents = 250 * kMillisecond;

@@ -123,13 +123,20 @@ void RankTrace::add_capture(Comm& comm, const CallRecord& record) {
   captures_.insert(place, capture);
   if (captures_.size() > kMostCaptures) captures_.pop_front();
   comm.has_captures = comm.may_miscount = true;
-  services_.messages.warn(
-      "graph_capture",
-      services_.recorder.kernel_events == KernelEvents::kOn
-          ? "NCCL calls are being captured in a CUDA graph. To report GPU times, NCCL adds a host node before each of "
-            "its kernels, which slows replays. NCCL_PROFILER_LEVEL=calls avoids that, but cannot see replays."
-          : "NCCL calls are being captured in a CUDA graph. Its replays cannot be seen without kernel events, which "
-            "NCCL_PROFILER_LEVEL=kernel turns on.");
+  std::string message = "NCCL calls are being captured in a CUDA graph. ";
+  if (services_.recorder.kernel_events != KernelEvents::kOn) {
+    message += "Its replays cannot be seen without kernel events, which NCCL_PROFILER_LEVEL=kernel turns on.";
+  } else {
+    message +=
+        "To report GPU times, NCCL adds a host node before each of its kernels, which slows replays. "
+        "NCCL_PROFILER_LEVEL=calls avoids that, but cannot see replays.";
+    // The graph keeps its kernel events, so turning them off at the Broadcast comes too late for it.
+    if (services_.recorder.broadcast_is_unreported)
+      message +=
+          " If the job also calls Broadcast, set NCCL_ALLGATHERV_ENABLE=0 on all ranks, or this NCCL may hang or crash "
+          "when it destroys the communicator.";
+  }
+  services_.messages.warn("graph_capture", message);
 }
 
 void RankTrace::make_room(Comm& wanted) {

@@ -228,8 +228,10 @@ def graph_replays(job, replays):
     job.world.all_reduce(1024)
     job.sync()
     graph = job.capture(lambda: [job.world.all_reduce(count * MIB) for count in (1, 2, 3)])
-    for _ in range(replays):
+    for replay in range(1, replays + 1):
         job.replay(graph)
         job.sync()
+        if replay % 20 == 0:
+            wait_for_trace(job)  # or a starved proxy thread lets NCCL's 64 stamps be overwritten
     job.drop_graph(graph)
     job.destroy_all()

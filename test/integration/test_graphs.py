@@ -26,6 +26,7 @@ def test_replays_are_operations_and_the_capture_is_not(run_job, nccl):
         assert replayed == dict.fromkeys(captured, replays)
         assert all(op["count"] == captured[op["rank"], op["graph"]] for op in ops if "graph" in op)
         assert 1 <= job.output.count("CUDA graph") <= 4
+        assert ("NCCL_ALLGATHERV_ENABLE=0" in job.output) == nccl.at_least("2.29")
 
 
 def test_replays_across_nodes_are_seen_on_every_release(run_job):

@@ -181,7 +181,9 @@ def test_channels_that_never_report_cost_no_memory_and_no_pair(start_host, round
     sizes = [host.do("pairs 10000", "flush", "resident_kib") for _ in range(rounds)]
     host.do("finalize")
     assert host.count(b',"dur_ns":10,"partial":true}') == host.count(b'{"type":"op"') == 20_000 * rounds
-    assert sizes[-1] - sizes[2] < 2560, "no more than the queue to the disk may have grown"
+    # A leak grows in every round. A backlog on a busy machine raises the peak only now and then.
+    growth_kib = sorted(after - before for before, after in zip(sizes, sizes[1:]))
+    assert growth_kib[len(growth_kib) // 3] < 64, sizes
 
 
 def test_ten_thousand_short_lived_threads_share_a_few_rings(start_host):

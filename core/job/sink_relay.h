@@ -1,0 +1,37 @@
+// Runs sinks on a thread of their own, so that several analyses do not hold up the matching.
+#pragma once
+
+#include <future>
+#include <variant>
+#include <vector>
+
+#include "core/job/replay.h"
+
+namespace nccl_profiler {
+
+// The sinks get copies of all that it is told, in the same order, and never two calls at once.
+class SinkRelay : public ReplaySink {
+ public:
+  explicit SinkRelay(std::vector<ReplaySink*> sinks) : sinks_(std::move(sinks)) {}
+
+  void on_match(const Match& match) override;
+  void on_launch(const Launch& launch) override;
+  // Returns once the sinks have had everything. Rethrows what they threw.
+  void flush();
+
+ private:
+  struct Batch {
+    std::vector<std::variant<Match, Launch>> events;  // of their `ops`, only the size holds
+    std::vector<Op> ops;
+  };
+
+  void send_if_full();
+  void send();
+  void deliver();
+
+  std::vector<ReplaySink*> sinks_;
+  Batch filling_, sent_;
+  std::future<void> delivery_;  // last, as its destructor waits for the thread
+};
+
+}  // namespace nccl_profiler
