@@ -1,5 +1,7 @@
 #include "plugin/output/writer.h"
 
+#include <utility>
+
 #include "plugin/output/background_thread.h"
 
 namespace nccl_profiler {
@@ -24,7 +26,8 @@ bool Writer::submit(Batch& batch, std::chrono::milliseconds patience) {
   if (batch.text.size() < kLargeText) {
     queue_.push_back(batch);  // a copy, which is no larger than its text
   } else {
-    queue_.push_back(std::move(batch));
+    std::string text = std::exchange(batch.text, {});
+    queue_.emplace_back(batch).text = std::move(text);
     if (!spare_texts_.empty()) {
       batch.text = std::move(spare_texts_.back());
       spare_texts_.pop_back();

@@ -37,10 +37,12 @@ function fields(message, wanted) {
   return found;
 }
 
-// The bundle expects a browser's worker, and loads its WebAssembly by request. 
+// The bundle expects a browser's worker, and loads its WebAssembly by request.
 async function loadEngine() {
   class FileRequest {
-    open(method, url) { this.file = path.join(folder, path.basename(url)); }
+    open(method, url) {
+      this.file = path.join(folder, path.basename(url));
+    }
     send() {
       this.response = new Uint8Array(fs.readFileSync(this.file)).buffer;
       this.status = 200;
@@ -48,7 +50,10 @@ async function loadEngine() {
     }
   }
   Object.assign(globalThis, {
-    self: globalThis, importScripts() {}, WorkerGlobalScope: class {}, XMLHttpRequest: FileRequest,
+    self: globalThis,
+    importScripts() {},
+    WorkerGlobalScope: class {},
+    XMLHttpRequest: FileRequest,
     location: {href: 'file:///engine_bundle.js'},
   });
   const source = fs.readFileSync(path.join(folder, 'engine_bundle.js'), 'utf8');
@@ -78,7 +83,8 @@ async function main() {
   check(call(APPEND, bytesField(101, fs.readFileSync(trace))).flatMap((reply) => fields(reply, 201)), 2);
   call(FINALISE);
   const rows = queries.map((sql) => {
-    const results = call(QUERY, bytesField(103, bytesField(1, Buffer.from(sql)))).flatMap((reply) => fields(reply, 203));
+    const results =
+        call(QUERY, bytesField(103, bytesField(1, Buffer.from(sql)))).flatMap((reply) => fields(reply, 203));
     const cells = check(results, 2).flatMap((result) => fields(result, 3)).flatMap((batch) => fields(batch, 5));
     return cells.flatMap((text) => text.toString().split('\0').slice(0, -1));
   });

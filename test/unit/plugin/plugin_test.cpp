@@ -171,8 +171,9 @@ TEST_CASE("the encoder writes every length of number and of text") {
     const std::string text(size, 'x');
     std::string out = "kept";
     encoder.append(out, NoteLine{0, text, text + "\""});
-    CHECK(out ==
-          R"(kept{"type":"note","src":"s","code":")" + text + R"(","message":")" + text + R"(\"","time_ns":0})" + "\n");
+    std::string expected = R"(kept{"type":"note","src":"s","code":")";
+    expected.append(text).append(R"(","message":")").append(text).append(R"(\"","time_ns":0})").append("\n");
+    CHECK(out == expected);
   }
 }
 
