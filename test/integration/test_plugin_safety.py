@@ -177,7 +177,7 @@ def test_operations_that_never_get_an_event_are_written_once_too_many_are_open(s
 @pytest.mark.parametrize("rounds", [10, pytest.param(100, marks=pytest.mark.heavy)])
 @unsanitized
 def test_channels_that_never_report_cost_no_memory_and_no_pair(start_host, rounds):
-    host = start_host()
+    host = start_host(MAX_BYTES="4G")  # with their `pending` lines, a million pairs outgrow the default
     sizes = [host.do("pairs 10000", "flush", "resident_kib") for _ in range(rounds)]
     host.do("finalize")
     assert host.count(b',"dur_ns":10,"partial":true}') == host.count(b'{"type":"op"') == 20_000 * rounds
