@@ -1,16 +1,9 @@
 # Joins the page's files and D3 into one HTML template, and compiles that into nccl_profiler_core.
 find_file(NCCL_PROFILER_D3 d3.min.js PATHS /usr/share/nodejs/d3/dist NO_DEFAULT_PATH DOC "d3.min.js of D3 version 5")
 set(d3_file ${NCCL_PROFILER_D3})
-if(NOT d3_file AND NCCL_PROFILER_DEPENDENCIES STREQUAL "system")
-  message(FATAL_ERROR "D3 was not found. Install node-d3, or set NCCL_PROFILER_D3 to the d3.min.js of D3 version 5.")
-elseif(NOT d3_file)
-  include(FetchContent)
-  FetchContent_Declare(d3
-    URL https://registry.npmjs.org/d3/-/d3-5.16.0.tgz
-    URL_HASH SHA512=e0f2f9847687c17e26ed9af551aa575b6ddaa68ea97b10a075eb5d2799139800e91bfed3f46931c34334b5ffe98e807addecc20a6d2ee54685632d9a32dd0c73)
-  message(STATUS "Downloading D3 5.16.0. To build offline, install node-d3 or set NCCL_PROFILER_D3.")
-  FetchContent_MakeAvailable(d3)
-  set(d3_file ${d3_SOURCE_DIR}/dist/d3.min.js)
+if(NOT d3_file)
+  fetch_pinned_source(d3 node-d3)
+  set(d3_file ${source}/d3.min.js)
 endif()
 
 # Replaces {{NAME}} in `page` with the files that follow.
