@@ -19,7 +19,7 @@ namespace cpu_gpu {
 namespace {
 
 Doorbell gpu_wrote;
-std::atomic<bool> polling_paused{false};
+std::atomic<bool> polling_paused{false}, poller_held{false};
 
 // What the calling thread has seen since it last made progress.
 struct Spin {
@@ -32,7 +32,10 @@ struct Spin {
 thread_local Spin spin;
 
 int wait_for_gpu() {
-  while (polling_paused) sleep_ns(1'000'000);
+  while (polling_paused) {
+    poller_held = true;
+    sleep_ns(1'000'000);
+  }
   spin.empty_reads = 0;  // this thread serves more than one socket, so it must not sleep on one
   if (const uint32_t writes = gpu_wrote.rings(); writes != spin.gpu_writes || !spin.since_ns) {
     spin = {.gpu_writes = writes, .since_ns = true_now_ns()};
@@ -102,6 +105,11 @@ void turn_spins_into_sleeps() {
 }
 
 // Holds NCCL's polling threads at their next idle moment, as a busy host would.
-extern "C" void cpuGpuPausePolling(int paused) { polling_paused = paused != 0; }
+extern "C" void cpuGpuPausePolling(int paused) {
+  poller_held = false;
+  polling_paused = paused != 0;
+}
+
+extern "C" int cpuGpuPollerIsHeld() { return poller_held ? 1 : 0; }
 
 }  // namespace cpu_gpu

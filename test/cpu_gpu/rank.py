@@ -262,6 +262,10 @@ class Job:
         yield
         self._gpu.cpuGpuPausePolling(0)
 
+    def poller_is_held(self) -> bool:
+        """A pause takes hold only once NCCL's polling thread finds nothing to do."""
+        return bool(self._gpu.cpuGpuPollerIsHeld())
+
     def hang(self) -> None:
         """Tells the launcher that this rank has made its last call, then waits to be killed."""
         self.signal(f"hung-{self.rank}")

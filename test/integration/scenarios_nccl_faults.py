@@ -81,8 +81,13 @@ def lapped_ring(job, calls):
     job.world.all_reduce(MIB)
     job.sync()
     with job.polling_paused():
+        if job.rank > 0:  # until then rank 0's first call cannot finish, so its poller must go idle
+            job.wait_until(lambda: job.signalled("held"))
         for call in range(calls):
             job.world.all_reduce(MIB + call * 100_000)
+            if (job.rank, call) == (0, 0):
+                job.wait_until(job.poller_is_held)
+                job.signal("held")
         job.sync()
     time.sleep(0.05)
     then_all_reduces(job)
