@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import BUILD, CLI, TIMEOUT_S
+from harness import CLI, TIMEOUT_S
+from simulated import make_job
 
 
 class Metrics:
@@ -91,6 +92,5 @@ def exporter(traces: Path, folder: Path, *options: object) -> Iterator[Exporter]
 
 
 def simulated(folder: Path, **options: object) -> Path:
-    words = [str(word) for name, value in options.items() for word in ("--" + name.replace("_", "-"), value)]
-    subprocess.run([BUILD / "make-job", folder, *words], check=True, capture_output=True)
+    make_job(folder, **options)
     return folder

@@ -1,16 +1,11 @@
 """The `doctor` command on simulated traces: its flags, several jobs, cut files and users' text."""
 
-import json
 import os
 import subprocess
 
 import pytest
 from harness import BUILD, cli_json, run_cli
-
-
-def make_job(folder, **options):
-    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    return json.loads(subprocess.run([BUILD / "make-job", folder, *flags], capture_output=True, check=True).stdout)
+from simulated import make_job
 
 
 def cut_trace(folder, rank, keep):
