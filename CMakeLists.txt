@@ -32,6 +32,10 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${NCC
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict)  # GCC 12 raises it falsely inside std::string (GCC bug 105329)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  # GCC would fill and copy each operation and each line with `rep movs`, which is slow to start.
+  add_compile_options(-mstringop-strategy=libcall)
+endif()
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 add_subdirectory(core)

@@ -2,10 +2,6 @@ file(GLOB_RECURSE plugin_sources CONFIGURE_DEPENDS *.cpp)
 add_library(plugin_objects OBJECT ${plugin_sources})
 target_compile_definitions(plugin_objects PRIVATE NCCL_PROFILER_VERSION="${PROJECT_VERSION}")
 target_compile_options(plugin_objects PRIVATE -ffunction-sections -fdata-sections)
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  # GCC would fill each operation and each line with `rep movs`, which is slow to start.
-  target_compile_options(plugin_objects PRIVATE -mstringop-strategy=libcall)
-endif()
 target_link_libraries(plugin_objects PUBLIC trace_encoder deps::zstd Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(plugin MODULE)

@@ -15,10 +15,7 @@ namespace {
 constexpr int64_t kProgramXids[] = {13, 31, 43};
 constexpr int64_t kHardwareXids[] = {46, 48, 62, 64, 74, 79, 95, 119, 120, 140, 143};
 
-int64_t value_in(const HealthLine& line, const char* name) {
-  const auto found = line.readings.find(name);
-  return found == line.readings.end() ? kAbsent : found->second;
-}
+int64_t value_in(const HealthLine& line, const char* name) { return reading::value_in(line.readings, name); }
 
 class DeviceSigns {
  public:

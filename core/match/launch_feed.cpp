@@ -146,7 +146,7 @@ void LaunchFeed::pause() {
   read_.wait(lock, [this] { return reading_ == 0; });
 }
 
-void LaunchFeed::take_batch(int rank) {
+[[gnu::noinline]] void LaunchFeed::take_batch(int rank) {
   Source& source = sources_[rank];
   source.batch.clear();
   source.used = 0;
@@ -179,10 +179,7 @@ std::span<const Op> LaunchFeed::next(int rank) {
          rest[count].comm == rest[0].comm)
     ++count;
   source.used += count;
-  // Ranks take turns, which the processor's own prefetching cannot follow.
-  constexpr size_t kAhead = 2, kCacheLine = 64;
-  for (size_t at = kAhead * sizeof(Op); at < std::min(count + kAhead, rest.size()) * sizeof(Op); at += kCacheLine)
-    __builtin_prefetch(reinterpret_cast<const char*>(rest.data()) + at);
+  if (rest.size() > kOpsAhead) prefetch_ops(&rest[kOpsAhead], count);
   return rest.first(count);
 }
 

@@ -30,10 +30,8 @@ class LaunchFeed {
   std::span<const Op> next(int rank);
   // Ranks take turns, which the processor's own prefetching cannot follow. `upcoming` is the end of its last span.
   void prefetch(int rank, const Op* upcoming) const {
-    constexpr size_t kBytesAhead = 2 * sizeof(Op), kCacheLine = 64;
     __builtin_prefetch(&sources_[rank]);
-    for (size_t at = 0; at < kBytesAhead; at += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(upcoming) + at));
+    prefetch_ops(upcoming, kOpsAhead);
   }
   // Says that the span is no longer needed.
   void release(int rank);
@@ -56,6 +54,14 @@ class LaunchFeed {
     bool is_due = false;  // its next batch is read when it is needed, and not ahead
   };
 
+  static constexpr size_t kOpsAhead = 2;
+
+  // They need not exist.
+  static void prefetch_ops(const Op* first, size_t count) {
+    constexpr size_t kCacheLine = 64;
+    for (size_t at = 0; at < count * sizeof(Op); at += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + at));
+  }
   static void read_ahead(Source& source);
   void request(int rank);
   void read_one(std::unique_lock<std::mutex>& lock);

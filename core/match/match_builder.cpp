@@ -99,7 +99,11 @@ void MatchBuilder::match(std::span<const LaunchOp> participants, size_t traced) 
   } else if (ops_.size() == 2) {
     for (size_t side = 0; side < 2; ++side) {
       const LaunchOp &own = participants[side], &other = participants[1 - side];
-      own.launch->partners[own.index] = {true, other.op(), other.detail().own_wait_ns, other.launch->group};
+      Partner& partner = own.launch->partners[own.index];
+      partner.found = true;
+      partner.op = other.op();
+      partner.own_wait_ns = other.detail().own_wait_ns;
+      partner.group = other.launch->group;
     }
   }
 }
@@ -190,7 +194,7 @@ void MatchBuilder::deliver_composite(const OpenLaunch& launch) {
 
 void MatchBuilder::deliver(OpenLaunch& launch) {
   const Launch closed = launch.close();
-  if (!launch.partners.empty()) {
+  if (launch.has_p2p) {
     for (size_t i = 0; i < launch.ops.size(); ++i)
       if (is_p2p(launch.ops[i].op) && launch.ops[i].match >= 0) deliver_pair(launch, i);
     if (!launch.group.shape.empty()) deliver_composite(launch);

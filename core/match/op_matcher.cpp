@@ -140,7 +140,7 @@ class OpMatcher::Scheduler {
     return *(state.newest = &launch);
   }
 
-  void open_next(int rank) {
+  [[gnu::flatten]] void open_next(int rank) {
     RankState& state = ranks_[rank];
     const std::span<const Op> ops = feed_.next(rank);
     if (ops.empty()) {
@@ -152,8 +152,7 @@ class OpMatcher::Scheduler {
     launch.rank = rank;
     launch.upcoming = ops.data() + ops.size();
     if (needs_times_) {
-      launch.open(ops);
-      launch.find_intervals(job_);
+      launch.open(job_, ops);
     } else {
       // The launch stays open only to keep its rank in step, and for that one of its operations will do.
       builder_.tell(OpenLaunch::without_times(ops));
@@ -182,7 +181,7 @@ class OpMatcher::Scheduler {
     return *known;
   }
 
-  SeriesState& state_of(const CallSeries& key) {
+  [[gnu::noinline]] SeriesState& state_of(const CallSeries& key) {
     SeriesState& series = series_[key];
     if (!series.members.empty()) return series;
     const Comm& comm = job_.comms[key.comm];

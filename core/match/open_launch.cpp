@@ -42,16 +42,16 @@ struct PeerSet {
 
 }  // namespace
 
-void OpenLaunch::open(std::span<const Op> launched) {
+void OpenLaunch::open(const Job& job, std::span<const Op> launched) {
   ops.assign(launched.begin(), launched.end());
   details.resize(ops.size());
-  for (size_t at = 0; at < ops.size(); ++at) details[at] = {interval_of(launched[at]), at};
   unmatched = 0;
-}
-
-void OpenLaunch::find_intervals(const Job& job) {
+  has_p2p = false;
   seen = {};
-  for (const Op& op : ops) {
+  for (size_t at = 0; at < launched.size(); ++at) {
+    const Op& op = launched[at];
+    details[at] = {interval_of(op), at};
+    has_p2p |= is_p2p(op.op);
     if (!op.has_true_start()) continue;
     if (seen.rank == kNoRank) {
       seen = interval_of(op);
@@ -59,15 +59,15 @@ void OpenLaunch::find_intervals(const Job& job) {
       widen(seen, op);
     }
   }
-  partners.clear();
-  const int comm_size = job.comms[ops[0].comm].size();
-  if (ops.size() > 1) find_batches(comm_size);
-  if (std::none_of(ops.begin(), ops.end(), [](const Op& op) { return is_p2p(op.op); })) return;
+  const Comm& comm = job.comms[launched[0].comm];
+  if (ops.size() > 1) find_batches(comm.size());
+  if (!has_p2p) return;
   partners.resize(ops.size());
-  describe_group(comm_size);
+  for (Partner& partner : partners) partner.found = false;
+  describe_group(comm.size());
 }
 
-void OpenLaunch::find_batches(int comm_size) {
+[[gnu::noinline]] void OpenLaunch::find_batches(int comm_size) {
   thread_local std::vector<size_t> timed;
   timed.clear();
   for (size_t i = 0; i < ops.size(); ++i)
@@ -130,7 +130,7 @@ void OpenLaunch::describe_group(int comm_size) {
 
 Launch OpenLaunch::close() {
   Launch launch = without_times(ops);
-  if (!partners.empty()) launch.shape = group.shape;
+  if (has_p2p) launch.shape = group.shape;
   for (const Detail& detail : details) {
     int64_t& longest = details[detail.batch].interval.wait_ns;
     const bool unknown = longest == kWaitUnknown || detail.own_wait_ns == kWaitUnknown;

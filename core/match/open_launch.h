@@ -37,7 +37,7 @@ struct P2pGroup {
 
 // The other half of a Send or Recv. It is a copy, because its own launch may be delivered first.
 struct Partner {
-  bool found = false;
+  bool found = false;  // or else the rest means nothing
   Op op;
   int64_t own_wait_ns = 0;
   P2pGroup group;
@@ -72,13 +72,13 @@ struct OpenLaunch {
   std::vector<Op> ops;
   std::vector<PendingMatch*> pending;  // for each operation, while it is unmatched
   std::vector<Detail> details;
-  std::vector<Partner> partners;  // empty if there is no Send or Recv
+  bool has_p2p = false;
+  std::vector<Partner> partners;  // for each operation, if `has_p2p`
   P2pGroup group;
   GpuInterval seen;  // over all operations with a true start; its rank is kNoRank if there is none
 
-  void open(std::span<const Op> launched);
-  // Sets what the times are worked out from: the batches, `seen` and `group`.
-  void find_intervals(const Job& job);
+  // Also sets what the times are worked out from: the batches, `seen` and `group`.
+  void open(const Job& job, std::span<const Op> launched);
   static Launch without_times(std::span<const Op> ops) {
     return {.rank = ops[0].rank, .comm = ops[0].comm, .ops = ops};
   }

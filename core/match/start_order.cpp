@@ -52,7 +52,7 @@ void group_by_host(const Job& job, std::span<GpuInterval*> intervals, std::vecto
 
 }  // namespace
 
-std::optional<StartOrder> compare_starts(const Job& job, std::span<GpuInterval> intervals) {
+[[gnu::noinline]] std::optional<StartOrder> compare_starts(const Job& job, std::span<GpuInterval> intervals) {
   thread_local std::vector<GpuInterval*> sorted;
   thread_local std::vector<Host> hosts;
   sorted.clear();

@@ -1,11 +1,12 @@
 #include "core/model/job.h"
 
 #include <algorithm>
-#include <chrono>
+
+#include "core/trace/clocks.h"
 
 namespace nccl_profiler {
 
-int64_t unix_now_ns() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
+int64_t unix_now_ns() { return clock_ns(CLOCK_REALTIME); }
 
 HostClock::Line HostClock::line_at(int64_t host_ns) const {
   if (points.size() < 2) return {INT64_MIN, INT64_MAX, points.empty() ? Point() : points[0]};

@@ -2,6 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
+
+#include "nccl_profiler/trace.h"
 
 namespace nccl_profiler::reading {
 
@@ -21,5 +25,11 @@ inline constexpr const char *kActive = "active", *kGbps = "gbps", *kLinkDowned =
 // These are also the names of the kernel's files.
 inline constexpr const char* kPortErrors[] = {"link_error_recovery", "symbol_error", "port_rcv_errors",
                                               "local_link_integrity_errors"};
+
+// kAbsent if there is none of that name.
+inline int64_t value_in(const std::map<std::string, int64_t>& readings, const char* name) {
+  const auto found = readings.find(name);
+  return found == readings.end() ? kAbsent : found->second;
+}
 
 }  // namespace nccl_profiler::reading

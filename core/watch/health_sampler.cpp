@@ -46,21 +46,18 @@ std::map<std::string, Readings> read_ports(bool errors) {
   return ports;
 }
 
-int64_t or_none(const Readings& readings, const char* name) {
-  return readings.contains(name) ? readings.at(name) : kAbsent;
-}
-
 bool differ_in(const Readings& before, const Readings& after, const auto& names) {
-  return std::ranges::any_of(
-      names, [&](const char* name) { return after.contains(name) && or_none(before, name) != after.at(name); });
+  return std::ranges::any_of(names, [&](const char* name) {
+    return after.contains(name) && reading::value_in(before, name) != after.at(name);
+  });
 }
 
 // Without the bits that come and go in every healthy GPU.
 int64_t throttle_of(const Readings& readings) {
-  const bool is_slow =
-      or_none(readings, reading::kSmMhz) <= reading::kLowClockShare * or_none(readings, reading::kMaxSmMhz);
+  const bool is_slow = reading::value_in(readings, reading::kSmMhz) <=
+                       reading::kLowClockShare * reading::value_in(readings, reading::kMaxSmMhz);
   const int64_t if_slow = is_slow ? reading::kHardwareSlowdown | reading::kPowerCap : 0;
-  return or_none(readings, reading::kThrottle) & (reading::kHeat | reading::kPowerBrake | if_slow);
+  return reading::value_in(readings, reading::kThrottle) & (reading::kHeat | reading::kPowerBrake | if_slow);
 }
 
 }  // namespace

@@ -10,9 +10,14 @@
 namespace nccl_profiler::doctor {
 namespace {
 
+// A cycle that rests on a hole in a trace adds nothing to another finding.
+bool is_doubtful_cycle(const Finding& finding) {
+  return !finding.cycle.empty() && finding.certainty == Certainty::kLow;
+}
+
 // After calls that disagree, a rank may return early, crash or stall. That is a consequence, and no second cause.
 bool follows_mismatch(const Finding& mismatch, const Finding& later) {
-  if (mismatch.is_hang() && !later.cycle.empty() && later.certainty == Certainty::kLow) return true;
+  if (mismatch.is_hang() && is_doubtful_cycle(later)) return true;
   // The first cause wins: a mismatch that is still queued behind a stuck call explains nothing.
   if (later.time_ns < mismatch.time_ns) return false;
   // A mismatch that finished can leave data in NCCL's buffers, on which the next calls hang. One that lies further
@@ -25,10 +30,10 @@ bool follows_mismatch(const Finding& mismatch, const Finding& later) {
   return without(later.named_ranks(), involved).empty();
 }
 
-// One mistake can close several cycles, and a cycle that rests on a hole in a trace adds nothing to another finding.
+// One mistake can close several cycles.
 bool is_redundant_cycle(const Finding& first, const Finding& later) {
   const bool shares_a_rank = without(later.named_ranks(), first.named_ranks()).size() < later.named_ranks().size();
-  return !later.cycle.empty() && (later.certainty == Certainty::kLow || shares_a_rank);
+  return is_doubtful_cycle(later) || (!later.cycle.empty() && shares_a_rank);
 }
 
 // Before NCCL 2.28 and without kernel events, a CUDA graph disturbs what is reported between nodes: a replay looks like

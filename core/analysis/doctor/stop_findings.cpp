@@ -46,8 +46,11 @@ std::optional<Crash> find_crash(const WaitState& state) {
     if (!rank.traced || has_rank(crash.first.ranks, rank.rank) || rank.left_behind) continue;
     // While its node runs on, it may be a rank that the job can do without. Only a long wait shows otherwise.
     if (rank.running && (rank.clock == first.clock || crash.first.whole_nodes)) return std::nullopt;
-    if (outlived(job, rank, first)) crash.outlivers.push_back(rank.rank);
-    if (rank.exit_status == 0 && !outlived(job, rank, first)) continue;  // it had finished, and obeyed no signal
+    if (outlived(job, rank, first)) {
+      crash.outlivers.push_back(rank.rank);
+    } else if (rank.exit_status == 0) {
+      continue;  // it had finished, and obeyed no signal
+    }
     comparable += rank.clock == first.clock || (crash.first.whole_nodes && job.clocks[rank.clock].error_ns >= 0);
   }
   // A few ranks that outlive the rest were only slower to obey the same signal.

@@ -1,393 +1,19 @@
 #include "core/load/native/file_scan.h"
 
-#include <bit>
 #include <utility>
 
-#include "core/load/native/early_ends.h"
 #include "core/load/native/file_kind.h"
 #include "core/load/native/range_reader.h"
-#include "core/trace/digest.h"
-#include "core/trace/read/fast_op_parser.h"
 
 namespace nccl_profiler {
-namespace {
-
-// The second pass holds operations back until those called before them have come. A line that comes more than this
-// many calls late is kept in the index, so that the second pass need not hold so many. Where such lines are as many as
-// that, waiting for them takes less memory, and so the limit doubles.
-constexpr int64_t kFirstFarthestWait = 4096;
-// Operations this long may have been ended by an abort. is_brief_op() rests on the same limit, eight digits.
-constexpr int64_t kLongOpNs = 100'000'000;
-constexpr size_t kMostLongOps = 16;  // an abort is at the end of a trace, so only the last few matter
-// Each kind of operation has 16 to 32 samples, enough for medians that ignore the odd wild one.
-constexpr int64_t kSamplesPerOp = 32;
-constexpr size_t kMostP2pSamples = 256;   // an all-to-all would otherwise add that many for every peer
-constexpr size_t kMostStackSamples = 64;  // enough to tell what a communicator is for
-
-// One writer's index while its file is read.
-struct OpenWriter {
-  WriterIndex index;
-  int64_t clock_error_ns = 0;
-  int64_t farthest_wait = kFirstFarthestWait;
-  std::string pending_text;  // lines not yet decoded, since most are soon replaced
-  size_t pending_text_limit = 0;
-  std::vector<const Frame*> frames;             // by their `id`
-  std::vector<std::string> last_op_text;        // by communicator
-  std::vector<std::string_view> newer_op_text;  // likewise, while it still lies in the chunk that is being read
-};
-
-}  // namespace
-
-class FileScan::Indexer : public TraceVisitor {
- public:
-  Indexer(const SharedFile& file, const ReadPlan& plan, DamageLog& damage)
-      : file_(file), plan_(plan), damage_(damage) {}
-
-  void scan(bool is_whole) {
-    const bool readable = read_new_lines(is_whole);
-    if (is_whole && readable) file_->end_at(reader_->source().file_offset());
-    read_unix_ns = std::min(unix_now_ns(), is_whole ? read_unix_ns : INT64_MAX);
-    for (auto& [src, writer] : writers) {
-      decode_kept_text(writer);
-      writer.index.damaged = damaged_ || !readable;
-      writer.index.read_unix_ns = read_unix_ns;
-    }
-    if (is_whole) reader_.reset();
-  }
-
-  std::map<std::string, OpenWriter, std::less<>> writers;
-  int64_t read_unix_ns = INT64_MAX;
-
- private:
-  // After a read error, the next scan goes on from the same place.
-  bool read_new_lines(bool is_whole) try {
-    if (!reader_) begin();
-    for (bool more = true; more;) {
-      more =
-          reader_->read(thread_buffer(), kChunkBytes, UINT64_MAX, is_whole, [&](const TextLine& line) { take(line); });
-      end_chunk(*reader_);
-    }
-    return true;
-  } catch (const ReadError& error) {
-    damage_.report(error.what());
-    return false;
-  }
-
-  void end_chunk(LineReader& reader) {
-    for (const auto& [writer, comm] : in_chunk_)
-      writer->last_op_text[comm] = std::exchange(writer->newer_op_text[comm], {});
-    in_chunk_.clear();
-    if (const std::string cause = reader.source().take_damage(); !cause.empty())
-      report_damage(reader.position().line, "compressed data is damaged or cut off near here (" + cause + ")");
-  }
-
-  void begin() {
-    for (const Position& segment : plan_.context) read_segment(segment);
-    reader_ = std::make_unique<LineReader>(file_, plan_.rest);
-    if (plan_.context.empty()) return;
-    // The clocks are aligned by the calls that follow. Those of long ago would say nothing of their drift since.
-    for (auto& [src, writer] : writers) {
-      writer.index.ranges[0].start = plan_.rest;
-      writer.index.ranges[0].end_offset = 0;
-      writer.index.open_transfers.clear();
-      for (CommIndex& comm : writer.index.comms) comm.samples = {}, comm.sample_stride = 1, comm.sampled_of_late = 0;
-    }
-  }
-
-  void read_segment(const Position& start) {
-    constexpr size_t kUsualSegmentBytes = 48 << 10;
-    LineReader reader(file_, start);
-    bool ended = false;
-    const auto visit = [&](const TextLine& line) {
-      ended |= line.start.offset > 0 && line.text.starts_with(kDigestBeginning);
-      if (!ended) take(line);
-    };
-    while (!ended && reader.read(thread_buffer(), kUsualSegmentBytes, UINT64_MAX, false, visit)) end_chunk(reader);
-  }
-
-  void take(const TextLine& line) {
-    line_ = &line;
-    // What stands before them is as good as the trace of a killed rank, so this does not count as damage.
-    if (line.cut_off && line.text.ends_with('\0'))
-      damage_.report(path_ + ": it ends in NUL bytes, as when its machine has crashed. All before them is read.");
-    OpLineHead head;
-    if (parse_op_head(line.text, head) ? take_unread(head)
-                                       : plan_.first_order == 0 && is_only_a(kDigestBeginning, line.text))
-      return;
-    thread_decoder().decode(line, path_, *this);
-  }
-
-  // Notes a line by its first keys. False if the whole line is needed now.
-  bool take_unread(const OpLineHead& head) {
-    OpenWriter& writer = writer_of(head.src);
-    WriterIndex& index = writer.index;
-    const CommIndex* comm = index.find_comm(head.key);
-    if (comm == nullptr) return false;
-    if (head.pending) {
-      if (head.rest.find('{') != std::string_view::npos) return false;
-      writer.pending_text.append(line_->text) += '\n';
-      if (writer.pending_text.size() > writer.pending_text_limit) drop_replaced_pending_text(writer);
-      return true;
-    }
-    const bool sampled = head.seq >= 0 && (head.seq & (comm->sample_stride - 1)) == 0;
-    if (sampled || head.order < index.finished.highest() - writer.farthest_wait || !is_brief_op(head)) return false;
-    index.finished.add(head.order);
-    std::string_view& newer = writer.newer_op_text[comm - index.comms.data()];
-    if (newer.empty()) in_chunk_.emplace_back(&writer, comm - index.comms.data());
-    newer = line_->text;
-    return true;
-  }
-
-  template <typename Visit>
-  static void for_each_kept_line(std::string text, Visit visit) {
-    const size_t size = text.size();
-    text.append(kLinePadding, '\n');
-    for (size_t at = 0, end = 0; at < size; at = end + 1) {
-      end = text.find('\n', at);
-      OpLineHead head;
-      const std::string_view line = std::string_view(text).substr(at, end - at);
-      if (parse_op_head(line, head)) visit(head, line);
-    }
-  }
-
-  static void drop_replaced_pending_text(OpenWriter& writer) {
-    for_each_kept_line(std::exchange(writer.pending_text, {}), [&](const OpLineHead& head, std::string_view line) {
-      if (!writer.index.finished.contains(head.order)) writer.pending_text.append(line) += '\n';
-    });
-    // Growing the limit with what is left keeps this from being quadratic while a job hangs.
-    writer.pending_text_limit = 4 * writer.pending_text.size() + (64 << 10);
-  }
-
-  void decode_kept_text(OpenWriter& writer) {
-    std::string text = std::exchange(writer.pending_text, {});
-    for (std::string& last : writer.last_op_text) text.append(std::exchange(last, {})) += '\n';
-    line_ = nullptr;
-    for_each_kept_line(std::move(text), [&](const OpLineHead& head, std::string_view line) {
-      if (!head.pending || !writer.index.finished.contains(head.order))
-        thread_decoder().decode({.text = line}, path_, *this);
-    });
-    WriterIndex& index = writer.index;
-    std::erase_if(index.pending, [&](const auto& entry) { return index.finished.contains(entry.first); });
-    index.ranges[0].highest_order = index.finished.highest();
-  }
-
-  OpenWriter& writer_of(std::string_view src) {
-    if (current_ == nullptr || current_->index.src != src) current_ = &writers[std::string(src)];
-    WriterIndex& index = current_->index;
-    if (line_ == nullptr) return *current_;
-    if (index.ranges.empty()) {
-      index.src = src;
-      index.ranges.push_back({file_, line_->start});
-    }
-    index.ranges[0].end_offset = line_->end_offset;
-    return *current_;
-  }
-
-  WriterIndex& index_of(std::string_view src, int64_t time_ns) {
-    WriterIndex& index = writer_of(src).index;
-    index.saw_time(time_ns);
-    return index;
-  }
-
-  // The `comm` line may be lost. An operation's line then tells enough of its communicator to go on.
-  CommIndex& comm_of(WriterIndex& index, const CommLine& line) {
-    if (CommIndex* known = index.find_comm(line.key)) return *known;
-    current_->last_op_text.emplace_back();
-    current_->newer_op_text.emplace_back();
-    return index.add_comm({.line = line});
-  }
-
-  void on_header(std::string_view src, const HeaderLine& line) override {
-    WriterIndex& index = index_of(src, line.time_ns);
-    if (std::exchange(index.has_header, true)) return;
-    index.header = line;
-    index.trusted_ends = trusted_ends(line);
-  }
-
-  void on_comm(std::string_view src, const CommLine& line) override {
-    comm_of(index_of(src, line.time_ns), line).line = line;
-  }
-
-  void on_comm_end(std::string_view src, const CommEndLine& line) override {
-    comm_of(index_of(src, line.time_ns), {.key = line.key}).closed_ns = line.time_ns;
-  }
-
-  void on_op(std::string_view src, const OpLine& line) override {
-    WriterIndex& index = index_of(src, line.call_ns);
-    CommIndex& comm = comm_of(index, {.key = line.key});
-    if (comm.line.comm_rank < 0) comm.line = {line.key, line.comm_rank, line.comm_size};
-    const UnmappedOp unmapped{line.key, make_op(line, current_->clock_error_ns, index)};
-    const Op& op = unmapped.op;
-    if (op.has_true_start()) index.saw_time(op.end_ns());
-    if (!op.stack.empty() && comm.stacks.size() < kMostStackSamples) comm.stacks.insert(op.stack);
-    if (line.type == OpLine::Type::kCapture) return index.captures.push_back(unmapped);
-    note_progress(index, comm, op);
-    if (line.type == OpLine::Type::kPending) return index.add_pending(unmapped);
-    if (op.order > comm.last_op.order) comm.last_op = op;
-    if (line_ == nullptr) return;
-    if (op.order < index.finished.highest() - current_->farthest_wait) index.late_lines.emplace(op.order, unmapped);
-    if (std::ssize(index.late_lines) >= current_->farthest_wait) current_->farthest_wait *= 2;
-    index.finished.add(op.order);
-    index.pending.erase(op.order);
-    if (op.dur_ns >= kLongOpNs) comm.long_ops.push_back(op);
-    if (comm.long_ops.size() > kMostLongOps) comm.long_ops.erase(comm.long_ops.begin());
-    sample(comm, op);
-  }
-
-  static void note_progress(const WriterIndex& index, CommIndex& comm, const Op& op) {
-    const bool was_running = op.state == State::kStarted || (op.state == State::kAborted && op.start_ns >= 0);
-    if (op.kernel < 0 || !(op.has_true_start() || op.may_be_running() || was_running)) return;
-    // The first exchange with each peer has `seq` 0, so all its lines come here.
-    const Op& last = comm.last_started;
-    comm.p2p_ends_early |= !index.trusted_ends.after_p2p && !op.timed_by_events && op.kernel == last.kernel &&
-                           op.order != last.order && is_p2p(op.op) && is_p2p(last.op);
-    if (std::pair(op.kernel, op.order) >= std::pair(last.kernel, last.order)) comm.last_started = op;
-  }
-
-  // The stride doubles as `seq` grows, so the samples stay few and evenly spread, and ranks keep the same ones.
-  void sample(CommIndex& comm, const Op& op) const {
-    const bool counts = plan_.first_order > 0 && op.seq >= 0 && op.seq % comm.sample_stride == 0;
-    const int64_t progress = plan_.first_order == 0 ? op.seq : counts ? comm.sampled_of_late += comm.sample_stride : 0;
-    if (progress / kSamplesPerOp >= comm.sample_stride) {
-      comm.sample_stride = static_cast<int64_t>(std::bit_ceil<uint64_t>(progress / kSamplesPerOp + 1));
-      std::erase_if(comm.samples, [&](const SampledOp& sample) { return sample.seq % comm.sample_stride != 0; });
-    }
-    if (op.seq < 0 || op.seq % comm.sample_stride != 0) return;
-    if (op.timed() && (ends_together(op.op) || (is_p2p(op.op) && comm.samples.size() < kMostP2pSamples)))
-      comm.samples.push_back({op.seq, op.end_ns(), op.dur_ns, op.clock_error_ns, op.peer, op.op});
-    if (op.lower_bound && ends_together(op.op))
-      comm.samples.push_back({op.seq, op.start_ns, kAbsent, op.clock_error_ns, op.peer, op.op});
-  }
-
-  void on_frame(std::string_view src, const FrameLine& line) override {
-    std::vector<const Frame*>& frames = writer_of(src).frames;
-    frames.resize(std::max<size_t>(frames.size(), line.id + 1));
-    frames[line.id] = shared_frame({line.file, line.function, line.line});
-  }
-
-  // With a frame missing, another would be taken for the call site. So such a stack is left out.
-  void on_stack(std::string_view src, const StackLine& line) override {
-    OpenWriter& writer = writer_of(src);
-    std::vector<const Frame*> frames;
-    for (const uint64_t id : line.frames)
-      if (frames.emplace_back(id < writer.frames.size() ? writer.frames[id] : nullptr) == nullptr) return;
-    std::vector<Stack>& stacks = writer.index.stacks;
-    stacks.resize(std::max<size_t>(stacks.size(), line.id + 1));
-    stacks[line.id] = Stack(frames, line.thread, line.truncated);
-  }
-
-  void on_net(std::string_view src, const NetLine& line) override {
-    WriterIndex& index = index_of(src, line.time_ns);
-    const std::pair key(link_key(line), line.order);
-    const Transfer transfer = make_transfer(line);
-    if (!line.waiting.empty()) {
-      index.open_transfers[key] = transfer;
-      return;
-    }
-    // A transfer's `waiting` line may be in the file before this one. So the first few that finish are remembered, and
-    // replace that line when the files are merged.
-    constexpr size_t kRemembered = 256;
-    index.open_transfers.erase(key);
-    if (index.header.part > 0 && index.open_transfers.size() < kRemembered) index.open_transfers[key] = transfer;
-    add_transfer(index.links[key.first], transfer);
-    index.unresolved_transfers += line.order < 0 ? 1 : 0;
-  }
-
-  void on_clock(std::string_view src, const ClockLine& line) override {
-    OpenWriter& writer = writer_of(src);
-    if (line.error_ns >= 0) writer.clock_error_ns = line.error_ns;
-  }
-
-  void on_heartbeat(std::string_view src, const HeartbeatLine& line) override {
-    WriterIndex& index = index_of(src, line.time_ns);
-    if (line.time_ns < index.last_heartbeat.time_ns) return;
-    const int64_t due = line.end ? line.calls : index.last_heartbeat.calls;
-    index.settled_calls =
-        std::max(index.settled_calls, line.oldest_queued >= 0 ? std::min(due, line.oldest_queued) : due);
-    index.last_heartbeat = line;
-  }
-
-  void on_queued(std::string_view src, const QueuedLine& line) override {
-    WriterIndex& index = index_of(src, line.time_ns);
-    for (const BriefCall& call : line.newest)
-      if (CommIndex* comm = index.find_comm(call.key); comm != nullptr && call.order > comm->newest_queued.order)
-        comm->newest_queued = make_op(call, State::kEnqueued, index);
-  }
-
-  // It stands in for the heartbeats and the `alive` lines that are not read.
-  void on_digest(std::string_view src, const DigestLine& line) override {
-    if (plan_.first_order == 0 || line.calls > plan_.first_order) return;
-    WriterIndex& index = index_of(src, line.time_ns);
-    for (const SeriesDigest& series : line.series) index.unread.add(series);
-    index.unread.calls = line.calls;
-    index.unread.time_ns = line.time_ns;
-    index.unread.longest_pause_ns = line.longest_pause_ns;
-    index.unread.clock_error_ns = current_->clock_error_ns;
-    index.last_alive = line.alive;
-    index.longest_alive_gap_ns = line.alive_gap_ns;
-    if (line.time_ns > index.last_heartbeat.time_ns)
-      index.last_heartbeat = {false, line.time_ns, line.unix_ns, line.calls};
-  }
-
-  void on_alive(std::string_view src, const AliveLine& line) override {
-    WriterIndex& index = index_of(src, line.time_ns);
-    index.longest_alive_gap_ns =
-        alive_gap_after(index.longest_alive_gap_ns, std::exchange(index.last_alive, line), line);
-  }
-
-  void on_lost(std::string_view src, const LostLine& line) override { writer_of(src).index.lost.push_back(line); }
-
-  void on_note(std::string_view src, const NoteLine& line) override { writer_of(src).index.notes.push_back(line); }
-
-  void on_coverage(std::string_view src, const CoverageLine& line) override {
-    writer_of(src).index.coverage.push_back(line);
-  }
-
-  void on_watch(std::string_view src, const WatchLine& line) override {
-    WriterIndex& index = writer_of(src).index;
-    index.has_watchers_lines = true;
-    if (!line.death) return;
-    index.watched.death_ns = line.time_ns;
-    index.watched.has_all_calls = line.calls >= 0;
-  }
-
-  void on_dump(std::string_view src, const DumpLine& line) override { writer_of(src).index.add_dump(line); }
-
-  void on_health(std::string_view src, const HealthLine& line) override {
-    writer_of(src).index.watched.health.push_back(line);
-  }
-
-  void on_damage(int64_t line, std::string_view cause) override {
-    if (line_ != nullptr) report_damage(line, cause);
-  }
-
-  void report_damage(int64_t line, std::string_view cause) {
-    damaged_ = true;
-    damage_.report_line(path_, line, cause);
-  }
-
-  const SharedFile& file_;
-  const std::string& path_ = file_->path();
-  const ReadPlan& plan_;
-  DamageLog& damage_;
-  std::unique_ptr<LineReader> reader_;
-  const TextLine* line_ = nullptr;  // null while kept text is decoded
-  OpenWriter* current_ = nullptr;
-  std::vector<std::pair<OpenWriter*, size_t>> in_chunk_;  // those with a `newer_op_text`
-  bool damaged_ = false;
-};
 
 FileScan::FileScan(std::string path, DamageLog& damage)
     : file_(std::make_shared<InputFile>(std::move(path))), damage_(damage) {}
 
-FileScan::~FileScan() = default;
-
 void FileScan::begin_anew(ReadPlan plan) {
   plan_ = std::move(plan);
-  if (!indexer_) return;
-  const int64_t read_unix_ns = indexer_->read_unix_ns;
-  indexer_ = std::make_unique<Indexer>(file_, plan_, damage_);
-  indexer_->read_unix_ns = read_unix_ns;
+  reader_.reset();
+  if (indexer_) indexer_ = make_line_indexer(file_, plan_.first_order, damage_);
 }
 
 void FileScan::scan(bool is_whole) {
@@ -398,14 +24,35 @@ void FileScan::scan(bool is_whole) {
     const FileKind kind = kind_of_file(file_, damage_);
     foreign_ = kind == FileKind::kForeign;
     if (kind != FileKind::kTrace) return file_->close();
-    indexer_ = std::make_unique<Indexer>(file_, plan_, damage_);
+    indexer_ = make_line_indexer(file_, plan_.first_order, damage_);
   }
-  indexer_->scan(is_whole);
+  const bool readable = read_new_lines(is_whole);
+  if (is_whole && readable) file_->end_at(reader_->source().file_offset());
+  read_unix_ns_ = std::min(unix_now_ns(), is_whole ? read_unix_ns_ : INT64_MAX);
+  indexer_->settle(readable, read_unix_ns_);
+  if (is_whole) reader_.reset();
+}
+
+// After a read error, the next scan goes on from the same place.
+bool FileScan::read_new_lines(bool is_whole) try {
+  if (!reader_) {
+    for (const Position& start : plan_.context) {
+      LineReader segment(file_, start);
+      indexer_->read_segment(segment);
+    }
+    reader_ = std::make_unique<LineReader>(file_, plan_.rest);
+    if (!plan_.context.empty()) indexer_->skip_to(plan_.rest);
+  }
+  while (indexer_->read(*reader_, kChunkBytes, is_whole)) {
+  }
+  return true;
+} catch (const ReadError& error) {
+  damage_.report(error.what());
+  return false;
 }
 
 void FileScan::for_each_writer(const std::function<void(const WriterIndex&)>& visit) const {
-  if (!indexer_) return;
-  for (const auto& [src, writer] : indexer_->writers) visit(writer.index);
+  if (indexer_) indexer_->for_each_writer(visit);
 }
 
 }  // namespace nccl_profiler

@@ -1,24 +1,18 @@
-// The first pass over one file, which makes a WriterIndex of each process that wrote to it.
-//
-// Nearly all lines are ordinary finished operations, and the index needs only their `order`. So only the first keys of
-// those are read. A line is decoded whole if it may matter for more: it is unfinished or long, it comes far out of
-// order, or its `seq` is one of the few that are sampled to align the hosts' clocks.
+// The first pass over one file. It reads the parts that a ReadPlan names, also as the file grows, into a LineIndexer.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <string>
 
 #include "core/load/damage_log.h"
 #include "core/load/native/digest_chain.h"
-#include "core/load/native/writer_index.h"
+#include "core/load/native/line_indexer.h"
 
 namespace nccl_profiler {
 
 class FileScan {
  public:
   FileScan(std::string path, DamageLog& damage);
-  ~FileScan();
 
   const SharedFile& file() const { return file_; }
   // Forgets what has been read. The next scan follows this plan, and ends where a whole scan did before. Otherwise the
@@ -30,12 +24,15 @@ class FileScan {
   void for_each_writer(const std::function<void(const WriterIndex&)>& visit) const;
 
  private:
-  class Indexer;
+  bool read_new_lines(bool is_whole);
+
   SharedFile file_;
   ReadPlan plan_;
   DamageLog& damage_;
   bool foreign_ = false;
-  std::unique_ptr<Indexer> indexer_;
+  int64_t read_unix_ns_ = INT64_MAX;
+  std::unique_ptr<LineReader> reader_;
+  std::unique_ptr<LineIndexer> indexer_;
 };
 
 }  // namespace nccl_profiler

@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "core/load/native/rank_mapping.h"
-#include "core/trace/read/fast_op_parser.h"
+#include "core/trace/read/plain_op_parser.h"
 
 namespace nccl_profiler {
 

@@ -23,8 +23,8 @@ void prove_end_by(const RankMapping::Membership& membership, Op& op) {
 void RankMapping::prove_end(Op& op) const { prove_end_by(in_comm(op.comm), op); }
 
 bool RankMapping::map(const CommKey& key, Op& op) const {
-  const Membership* membership = find(key);
-  if (membership == nullptr || membership->comm_rank != op.comm_rank) return false;
+  const Membership* membership = membership_of(key, op);
+  if (membership == nullptr) return false;
   HostClock::Line line;
   map(*membership, op, line);
   return true;

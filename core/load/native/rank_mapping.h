@@ -31,10 +31,15 @@ struct RankMapping {
   int64_t first_order = 0;
 
   const Membership* find(const CommKey& key) const { return comm_places.find(comms, key, &Membership::key); }
+  // Null if the operation is of no known communicator, or claims another rank in it.
+  const Membership* membership_of(const CommKey& key, const Op& op) const {
+    const Membership* membership = find(key);
+    return membership != nullptr && membership->comm_rank == op.comm_rank ? membership : nullptr;
+  }
   // The writer must be a member.
   const Membership& in_comm(int comm) const { return *std::ranges::lower_bound(comms, comm, {}, &Membership::comm); }
   int64_t common_ns(int64_t host_ns) const { return on_common_clock(host_ns, clock.offset_at(host_ns)); }
-  // False if the operation is of no known communicator.
+  // False if it has no membership.
   bool map(const CommKey& key, Op& op) const;
   // The same, for an operation that is known to be of this one. `line` is of `clock`, and is kept for the next call.
   void map(const Membership& membership, Op& op, HostClock::Line& line) const;

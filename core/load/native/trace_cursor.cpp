@@ -30,19 +30,26 @@ class TraceCursor : public OpCursor, TraceVisitor {
   }
 
  private:
+  using ToRemember = std::pair<KnownOps::Slot*, PlainOpLine>;
+
   const WriterIndex& writer() const { return *mapping_.writer; }
 
-  void take(const TextLine& line) {
+  [[gnu::flatten]] void take(const TextLine& line) {
     PlainOpLine plain;
-    KnownOps::Slot* slot =
-        parse_plain_op(line.text, writer().src, plain) ? &known_->slot_for(plain.arguments) : nullptr;
-    if (slot != nullptr && plain.order == next_ && known_->holds(*slot, plain.arguments)) [[likely]] {
-      Op& op = out_->emplace_back(slot->op);
-      set_numbers(op, plain, clock_error_ns_, writer());
-      mapping_.map(*slot->membership, op, clock_line_);
-      return go_on();
-    }
-    to_remember_ = {slot, plain};
+    if (!plain_parser_.parse(line.text, writer().src, plain)) [[unlikely]]
+      return decode(line, {});
+    KnownOps::Slot& slot = known_->slot_for(plain.arguments);
+    if (plain.order < next_ || !known_->holds(slot, plain.arguments)) [[unlikely]]
+      return decode(line, {&slot, plain});
+    const bool is_next = plain.order == next_;
+    Op& op = (is_next ? *out_ : early_).emplace_back(slot.op);
+    set_numbers(op, plain, clock_error_ns_, writer());
+    mapping_.map(*slot.membership, op, clock_line_);
+    note_added(is_next);
+  }
+
+  [[gnu::noinline]] void decode(const TextLine& line, const ToRemember& to_remember) {
+    to_remember_ = to_remember;
     if (!line.text.starts_with(R"({"type":"op")")) {
       constexpr std::string_view kNotNeeded[] = {R"({"type":"pending")", R"({"type":"alive")", R"({"type":"net")",
                                                  R"({"type":"queued")", kDigestBeginning};
@@ -60,22 +67,16 @@ class TraceCursor : public OpCursor, TraceVisitor {
   void on_op(std::string_view src, const OpLine& line) override {
     if (line.type != OpLine::Type::kOp || line.order < next_ || src != writer().src) return;
     Op op = make_op(line, clock_error_ns_, writer());
-    const RankMapping::Membership* membership = mapping_.find(line.key);
-    if (membership == nullptr || membership->comm_rank != op.comm_rank)
-      return on_damage(line_->start.line, "it contradicts its `comm` line");
+    const RankMapping::Membership* membership = mapping_.membership_of(line.key, op);
+    if (membership == nullptr) return on_damage(line_->start.line, "it contradicts its `comm` line");
     // Another program may have written its keys in another order, and these among the arguments.
     if (const auto& [slot, plain] = to_remember_;
         slot != nullptr && std::tie(line.order, line.seq, line.graph, line.stack) ==
                                std::tie(plain.order, plain.seq, plain.graph, plain.stack))
       known_->remember(*slot, plain.arguments, op, *membership);
     mapping_.map(*membership, op, clock_line_);
-    if (op.order == next_) {
-      out_->push_back(op);
-      go_on();
-    } else {
-      early_.push_back(op);
-      std::push_heap(early_.begin(), early_.end(), later);
-    }
+    (op.order == next_ ? *out_ : early_).push_back(op);
+    note_added(op.order == next_);
   }
 
   // The first pass may have counted the line by its first keys; it must not be waited for.
@@ -85,15 +86,19 @@ class TraceCursor : public OpCursor, TraceVisitor {
     reader_.report(line, cause);
   }
 
-  void go_on() {
+  // After an operation has joined the output, or else `early_`.
+  void note_added(bool is_next) {
+    if (!is_next) return sort_in_early();
     ++next_;
     if (!early_.empty()) release(false);
   }
 
+  [[gnu::noinline]] void sort_in_early() { std::push_heap(early_.begin(), early_.end(), later); }
+
   static bool later(const Op& a, const Op& b) { return a.order > b.order; }
 
   // Moves on for as long as the next operation is at hand, or will not come.
-  void release(bool no_more_lines) {
+  [[gnu::noinline]] void release(bool no_more_lines) {
     for (;;) {
       while (!early_.empty() && early_.front().order <= next_) {
         std::pop_heap(early_.begin(), early_.end(), later);
@@ -141,10 +146,11 @@ class TraceCursor : public OpCursor, TraceVisitor {
   std::vector<Op> early_;  // a heap by `order`
   IntervalSet unreadable_;
   std::vector<Op>* out_ = nullptr;
+  PlainOpParser plain_parser_;
   KnownOps* known_ = nullptr;
   HostClock::Line clock_line_;
   const TextLine* line_ = nullptr;
-  std::pair<KnownOps::Slot*, PlainOpLine> to_remember_;  // of `line_`, if it is plain
+  ToRemember to_remember_;  // of `line_`, if it is plain
 };
 
 }  // namespace

@@ -14,8 +14,8 @@
 #include "core/model/job.h"
 #include "core/trace/digest.h"
 #include "core/trace/end_stamps.h"
-#include "core/trace/read/fast_op_parser.h"
 #include "core/trace/read/line_reader.h"
+#include "core/trace/read/plain_op_parser.h"
 
 namespace nccl_profiler {
 

@@ -15,8 +15,8 @@
 #include "core/model/comm_labels.h"
 #include "core/trace/digest.h"
 #include "core/trace/encoder.h"
-#include "core/trace/read/fast_op_parser.h"
 #include "core/trace/read/line_decoder.h"
+#include "core/trace/read/plain_op_parser.h"
 #include "test/unit/catch.h"
 
 namespace nccl_profiler {
@@ -110,37 +110,83 @@ TEST_CASE("so does the short cut for queued lines") {
   }
 }
 
-TEST_CASE("a plain line's numbers are read whatever their length, and only for its own writer") {
-  std::mt19937_64 random(1);
+// Its times mostly lie close to `time_ns`, which moves on.
+OpLine random_plain_op(std::mt19937_64& random, int64_t& time_ns) {
   const auto number = [&](int bits) {
     return static_cast<int64_t>(random() >> (64 - bits) >> random() % 2 * (random() % bits));
   };
+  const auto maybe = [&](int bits) { return random() % 3 == 0 ? kAbsent : number(bits); };
+  time_ns = random() % 8 == 0 ? kLargestNumber / 4 + number(61) : time_ns + number(26);
+  return {.key = {random(), number(1)},
+          .order = number(40),
+          .seq = maybe(40),
+          .comm_rank = 0,
+          .kernel = number(40),
+          .graph = maybe(30),
+          .call_ns = time_ns,
+          .start_ns = time_ns + number(28),
+          .dur_ns = number(53),
+          .op = "Send",
+          .stack = maybe(30)};
+}
+
+bool has_numbers_of(const PlainOpLine& plain, const OpLine& line) {
+  return std::tie(plain.order, plain.seq, plain.kernel, plain.graph, plain.stack, plain.call_ns, plain.start_ns,
+                  plain.dur_ns) ==
+         std::tie(line.order, line.seq, line.kernel, line.graph, line.stack, line.call_ns, line.start_ns, line.dur_ns);
+}
+
+TEST_CASE("a plain line's numbers are read whatever their length, and only for its own writer") {
+  std::mt19937_64 random(1);
+  PlainOpParser parser;
+  int64_t time_ns = kLargestNumber / 4;
   for (int i = 0; i < 3000; ++i) {
-    const OpLine line{.key = {random(), i % 2},
-                      .order = number(40),
-                      .seq = i % 3 - 1,
-                      .comm_rank = 0,
-                      .kernel = number(40),
-                      .graph = i % 5 - 1,
-                      .call_ns = number(61),
-                      .start_ns = number(61),
-                      .dur_ns = number(50),
-                      .op = "Send",
-                      .stack = i % 7 - 1};
+    const OpLine line = random_plain_op(random, time_ns);
     const std::string src = std::string("0123456789abcdefghij").substr(0, 1 + i % 20);
+    const std::string other_src = src.substr(0, src.size() - 1) + "z";
     std::string text, arguments;
     Encoder(src).append(text, line);
     Encoder::arguments_text(arguments, line);
     const size_t size = text.size() - 1;
-    text.append(kLinePadding, '7');
-    PlainOpLine plain, other;
-    REQUIRE(parse_plain_op({text.data(), size}, src, plain));
+    const std::string_view padded(text.append(kLinePadding, '7').data(), size);
+    PlainOpLine plain;
+    REQUIRE(parser.parse(padded, src, plain));
     REQUIRE(plain.arguments == arguments);
-    REQUIRE(std::tie(plain.order, plain.seq, plain.kernel, plain.graph, plain.stack, plain.call_ns, plain.start_ns,
-                     plain.dur_ns) == std::tie(line.order, line.seq, line.kernel, line.graph, line.stack, line.call_ns,
-                                               line.start_ns, line.dur_ns));
-    REQUIRE(!parse_plain_op({text.data(), size}, src.substr(0, src.size() - 1) + "z", other));
+    REQUIRE(has_numbers_of(plain, line));
+    REQUIRE(!parser.parse(padded, other_src, plain));
+    OpLineHead head;
+    REQUIRE(parse_op_head_of(src, padded, head));
+    REQUIRE(std::tie(head.order, head.seq, head.key) == std::tie(line.order, line.seq, line.key));
+    REQUIRE(is_brief_op(head) == (line.dur_ns < 100'000'000 && head.rest.size() >= 160));
+    REQUIRE(!parse_op_head_of(other_src, padded, head));
   }
+}
+
+TEST_CASE("a spoilt line is plain only if the encoder would have written it so") {
+  std::mt19937_64 random(2);
+  PlainOpParser parser;
+  int64_t time_ns = kLargestNumber / 4;
+  int taken = 0;
+  for (int i = 0; i < 20'000; ++i) {
+    OpLine line = random_plain_op(random, time_ns);
+    std::string text, arguments, written;
+    const Encoder encoder("0a1b2c3d4e");
+    encoder.append(text, line);
+    Encoder::arguments_text(arguments, line);
+    constexpr std::string_view kBytes = "0123456789\",:\\-.ek }\x01\x8a\xff";
+    text.replace(random() % (text.size() - 1), random() % 2, random() % 2, kBytes[random() % kBytes.size()]);
+    const std::string padded = text + std::string(kLinePadding, '7');
+    PlainOpLine plain;
+    if (!parser.parse({padded.data(), text.size() - 1}, encoder.src(), plain) || plain.arguments != arguments) continue;
+    std::tie(line.order, line.seq, line.kernel, line.graph, line.stack, line.call_ns, line.start_ns, line.dur_ns) =
+        std::tie(plain.order, plain.seq, plain.kernel, plain.graph, plain.stack, plain.call_ns, plain.start_ns,
+                 plain.dur_ns);
+    encoder.append(written, line);
+    REQUIRE(written == text);
+    REQUIRE(decoded(text.substr(0, text.size() - 1)) == text);
+    ++taken;
+  }
+  CHECK(taken > 1000);
 }
 
 TEST_CASE("a file that is opened before its first bytes are written is still known to be compressed") {
