@@ -179,7 +179,7 @@ std::span<const Op> LaunchFeed::next(int rank) {
          rest[count].comm == rest[0].comm)
     ++count;
   source.used += count;
-  if (rest.size() > kOpsAhead) prefetch_ops(&rest[kOpsAhead], count);
+  if (rest.size() > kOpsAhead) prefetch<sizeof(Op)>(&rest[kOpsAhead]);
   return rest.first(count);
 }
 

@@ -12,6 +12,7 @@
 #include <span>
 #include <thread>
 
+#include "core/base/prefetch.h"
 #include "core/model/gap_log.h"
 
 namespace nccl_profiler {
@@ -28,18 +29,19 @@ class LaunchFeed {
 
   // Valid until the next call for that rank. Empty when its trace holds no more.
   std::span<const Op> next(int rank);
-  // Ranks take turns, which the processor's own prefetching cannot follow. `upcoming` is the end of its last span.
-  void prefetch(int rank, const Op* upcoming) const {
-    __builtin_prefetch(&sources_[rank]);
-    prefetch_ops(upcoming, kOpsAhead);
+  // Ranks take turns, which the processor's own prefetching cannot follow.
+  void prefetch_launch(int rank) const {
+    prefetch<kOpsAhead * sizeof(Op)>(sources_[rank].batch.data() + sources_[rank].used);
   }
   // Says that the span is no longer needed.
   void release(int rank);
 
  private:
+  static constexpr size_t kOpsAhead = 3;
+
   enum class Stage : uint8_t { kIdle, kQueued, kReading, kRead };
 
-  struct Source {
+  struct alignas(64) Source {
     std::vector<Op> batch;  // being handed out
     size_t used = 0;
     Stage stage = Stage::kIdle;  // of what follows
@@ -54,14 +56,6 @@ class LaunchFeed {
     bool is_due = false;  // its next batch is read when it is needed, and not ahead
   };
 
-  static constexpr size_t kOpsAhead = 2;
-
-  // They need not exist.
-  static void prefetch_ops(const Op* first, size_t count) {
-    constexpr size_t kCacheLine = 64;
-    for (size_t at = 0; at < count * sizeof(Op); at += kCacheLine)
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + at));
-  }
   static void read_ahead(Source& source);
   void request(int rank);
   void read_one(std::unique_lock<std::mutex>& lock);

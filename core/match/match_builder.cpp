@@ -139,7 +139,7 @@ void MatchBuilder::deliver_pair(const OpenLaunch& launch, size_t index) {
 
 // Tells the all-to-all, gather or scatter that the launch's sends and receives amount to. One launch has a partner on
 // every other rank, so it knows the whole: the root's, or in an all-to-all that of the first traced member.
-void MatchBuilder::deliver_composite(const OpenLaunch& launch) {
+[[gnu::noinline]] void MatchBuilder::deliver_composite(const OpenLaunch& launch) {
   const Name shape = launch.group.shape;
   const Op& own = launch.ops[0];
   const Comm& comm = job_.comms[own.comm];
@@ -192,7 +192,7 @@ void MatchBuilder::deliver_composite(const OpenLaunch& launch) {
   tell(match);
 }
 
-void MatchBuilder::deliver(OpenLaunch& launch) {
+[[gnu::flatten]] void MatchBuilder::deliver(OpenLaunch& launch) {
   const Launch closed = launch.close();
   if (launch.has_p2p) {
     for (size_t i = 0; i < launch.ops.size(); ++i)

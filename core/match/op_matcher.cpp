@@ -90,11 +90,11 @@ class OpMatcher::Scheduler {
     bool finished = false;     // and the trace will not grow
     bool lacks_calls = false;  // its trace has a gap or a blind spell; a copy, as the Rank is seldom in the cache
 
-    static constexpr int kSeriesBits = 3;
-    std::array<std::pair<CallSeries, SeriesState*>, 1 << kSeriesBits> series{};  // the pairs that it used last
-
     bool blocked() const { return open > 0 && newest->unmatched > 0; }
   };
+
+  static constexpr int kRecentBits = 3;
+  using RecentSeries = std::array<std::pair<CallSeries, SeriesState*>, 1 << kRecentBits>;
 
   void note_gap(int rank, const Gap& gap) {
     if (!gaps_.add(rank, gap)) return;
@@ -150,7 +150,6 @@ class OpMatcher::Scheduler {
     }
     OpenLaunch& launch = add_launch(state);
     launch.rank = rank;
-    launch.upcoming = ops.data() + ops.size();
     if (needs_times_) {
       launch.open(job_, ops);
     } else {
@@ -170,13 +169,13 @@ class OpMatcher::Scheduler {
   }
 
   // A rank takes part in a few series, and the table of all is far larger than the processor's cache.
-  SeriesState& state_of(const CallSeries& key, RankState& rank) {
+  SeriesState& state_of(const CallSeries& key, int rank) {
     if (!key.is_pair() && key.op.id() < kCommonCollectives) {
       if (static_cast<size_t>(key.comm) >= collectives_.size()) collectives_.resize(key.comm + 1);
       SeriesState*& series = collectives_[key.comm][key.op.id()];
       return series != nullptr ? *series : *(series = &state_of(key));
     }
-    auto& [known_key, known] = rank.series[scatter_bits(CallSeries::Hash()(key)) >> (64 - RankState::kSeriesBits)];
+    auto& [known_key, known] = recent_series_[rank][scatter_bits(CallSeries::Hash()(key)) >> (64 - kRecentBits)];
     if (known == nullptr || known_key != key) std::tie(known_key, known) = std::pair(key, &state_of(key));
     return *known;
   }
@@ -215,7 +214,7 @@ class OpMatcher::Scheduler {
   // Adds the operation to its call. One that lacks the numbers for that stays unmatched, and holds nobody up.
   void join_call(LaunchOp participant, const Op& op) {
     if (op.seq < 0 || op.in_digest || (is_p2p(op.op) ? op.peer < 0 : op.comm_rank < 0)) return;
-    SeriesState& series = state_of(CallSeries::of(op), ranks_[op.rank]);
+    SeriesState& series = state_of(CallSeries::of(op), op.rank);
     const size_t place = is_p2p(op.op) ? (op.op == kSend ? 0 : 1) : op.comm_rank;
     if (place >= series.members.size() || series.members[place].rank != op.rank) return;
     PendingMatch* pending = &pending_match(series, op.seq);
@@ -259,7 +258,7 @@ class OpMatcher::Scheduler {
       participant.launch->pending[participant.index] = nullptr;
       if (--participant.launch->unmatched > 0) continue;
       wake(participant.launch->rank);
-      feed_.prefetch(participant.launch->rank, participant.launch->upcoming);
+      feed_.prefetch_launch(participant.launch->rank);
     }
     spare_matches_.push_back(pending.series->pending.extract(pending.seq));
   }
@@ -315,6 +314,7 @@ class OpMatcher::Scheduler {
   std::unordered_map<CallSeries, SeriesState, CallSeries::Hash> series_;
   std::vector<std::array<SeriesState*, kCommonCollectives>> collectives_;  // by communicator and Name::id
   std::vector<RankState> ranks_;
+  std::vector<RecentSeries> recent_series_{ranks_.size()};  // by rank: the pairs that it used last
   std::deque<int> ready_;
   std::vector<int> woken_;
   size_t most_open_;  // launches of one rank; beyond that, the oldest is delivered unmatched

@@ -42,14 +42,16 @@ struct PeerSet {
 
 }  // namespace
 
-void OpenLaunch::open(const Job& job, std::span<const Op> launched) {
-  ops.assign(launched.begin(), launched.end());
-  details.resize(ops.size());
+template <size_t kCount>
+void OpenLaunch::open_all(const Job& job, std::span<const Op, kCount> launched) {
+  ops.resize(launched.size());
+  details.resize(launched.size());
   unmatched = 0;
   has_p2p = false;
   seen = {};
   for (size_t at = 0; at < launched.size(); ++at) {
     const Op& op = launched[at];
+    ops[at] = op;
     details[at] = {interval_of(op), at};
     has_p2p |= is_p2p(op.op);
     if (!op.has_true_start()) continue;
@@ -60,11 +62,15 @@ void OpenLaunch::open(const Job& job, std::span<const Op> launched) {
     }
   }
   const Comm& comm = job.comms[launched[0].comm];
-  if (ops.size() > 1) find_batches(comm.size());
+  if (launched.size() > 1) find_batches(comm.size());
   if (!has_p2p) return;
   partners.resize(ops.size());
   for (Partner& partner : partners) partner.found = false;
   describe_group(comm.size());
+}
+
+void OpenLaunch::open(const Job& job, std::span<const Op> launched) {
+  launched.size() == 1 ? open_all(job, launched.first<1>()) : open_all(job, launched);
 }
 
 [[gnu::noinline]] void OpenLaunch::find_batches(int comm_size) {
@@ -128,18 +134,19 @@ void OpenLaunch::describe_group(int comm_size) {
   if (!sends.self) group.sent_bytes += group.sent_bytes / all;
 }
 
-Launch OpenLaunch::close() {
-  Launch launch = without_times(ops);
+template <size_t kCount>
+Launch OpenLaunch::close_all(std::span<Op, kCount> own) {
+  Launch launch = without_times(own);
   if (has_p2p) launch.shape = group.shape;
-  for (const Detail& detail : details) {
+  for (const Detail& detail : std::span(details.data(), own.size())) {
     int64_t& longest = details[detail.batch].interval.wait_ns;
     const bool unknown = longest == kWaitUnknown || detail.own_wait_ns == kWaitUnknown;
     longest = unknown ? kWaitUnknown : std::max(longest, detail.own_wait_ns);
   }
   int64_t wait_ns = 0, transfer_ns = 0, longest_wait_ns = 0;
   bool compared = true;
-  for (size_t i = 0; i < ops.size(); ++i) {
-    Op& op = ops[i];
+  for (size_t i = 0; i < own.size(); ++i) {
+    Op& op = own[i];
     launch.call_ns = std::max(launch.call_ns, op.call_ns);
     if (!op.timed()) continue;
     launch.start_ns = launch.start_ns < 0 ? op.start_ns : std::min(launch.start_ns, op.start_ns);
@@ -164,16 +171,20 @@ Launch OpenLaunch::close() {
     launch.transfer_ns = transfer_ns;
   }
   launch.least_wait_ns = launch.wait_ns;
-  if (seen.rank != kNoRank) add_leads(launch);
+  if (seen.rank != kNoRank) add_leads(launch, own.size());
   return launch;
 }
 
+Launch OpenLaunch::close() {
+  return ops.size() == 1 ? close_all(std::span(ops).first<1>()) : close_all(std::span(ops));
+}
+
 // Adds the waiting that the starts alone show, for operations whose ends are not known.
-void OpenLaunch::add_leads(Launch& launch) const {
+void OpenLaunch::add_leads(Launch& launch, size_t count) const {
   launch.seen = {seen.start_ns, seen.end_ns()};
   int64_t longest_send_ns = 0;
   bool has_collective = false;
-  for (size_t i = 0; i < ops.size(); ++i) {
+  for (size_t i = 0; i < count; ++i) {
     const Op& op = ops[i];
     const Detail& detail = details[i];
     if (is_p2p(op.op) && op.peer == op.comm_rank) continue;

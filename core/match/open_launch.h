@@ -67,8 +67,7 @@ struct OpenLaunch {
 
   int unmatched = 0;
   int rank = kNoRank;
-  OpenLaunch* next = nullptr;    // of its rank
-  const Op* upcoming = nullptr;  // where its rank's next operations lay; only to prefetch them
+  OpenLaunch* next = nullptr;  // of its rank
   std::vector<Op> ops;
   std::vector<PendingMatch*> pending;  // for each operation, while it is unmatched
   std::vector<Detail> details;
@@ -90,7 +89,12 @@ struct OpenLaunch {
  private:
   void find_batches(int comm_size);
   void describe_group(int comm_size);
-  void add_leads(Launch& launch) const;
+  // Nearly every launch has one operation. So these are compiled once more for that count, which removes their loops.
+  template <size_t kCount>
+  void open_all(const Job& job, std::span<const Op, kCount> launched);
+  template <size_t kCount>
+  Launch close_all(std::span<Op, kCount> own);
+  void add_leads(Launch& launch, size_t count) const;
 };
 
 }  // namespace nccl_profiler
