@@ -26,6 +26,7 @@ class StretchFilter : public MatchSink {
   void on_match(const Match& match) override;
   void on_launch(const Launch& launch) override;
   void on_gap(int rank, const Gap& gap) override;
+  bool wants_own_thread() const override { return want_own_thread(sinks_); }
 
  private:
   Stretch stretch_;

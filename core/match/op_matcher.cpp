@@ -42,7 +42,7 @@ class OpMatcher::Scheduler {
   Scheduler(const Job& job, std::vector<MatchSink*> sinks, Progress progress)
       : job_(job),
         needs_times_(std::any_of(sinks.begin(), sinks.end(), std::mem_fn(&MatchSink::needs_times))),
-        relay_(sinks.size() > 1 ? std::make_unique<SinkRelay>(sinks) : nullptr),
+        relay_(want_own_thread(sinks) ? std::make_unique<SinkRelay>(sinks) : nullptr),
         sinks_(relay_ ? std::vector<MatchSink*>{relay_.get()} : std::move(sinks)),
         gaps_(job),
         feed_(job, [this](int rank, const Gap& gap) { note_gap(rank, gap); }),

@@ -93,7 +93,14 @@ class MatchSink {
 
   // If no sink needs them, no Match is made and launches come at once, without times, which is quicker.
   virtual bool needs_times() const { return true; }
+  // One that works about as hard as the matcher gains from another thread, although all must be copied for that. So do
+  // several sinks together.
+  virtual bool wants_own_thread() const { return false; }
 };
+
+inline bool want_own_thread(const std::vector<MatchSink*>& sinks) {
+  return sinks.size() > 1 || (sinks.size() == 1 && sinks[0]->wants_own_thread());
+}
 
 class OpMatcher {
  public:

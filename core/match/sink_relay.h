@@ -1,4 +1,4 @@
-// Runs sinks on a thread of their own, so that several analyses do not hold up the matching.
+// Runs sinks on a thread of their own, so that the analyses do not hold up the matching.
 #pragma once
 
 #include <future>

@@ -19,7 +19,7 @@ constexpr auto kPlain = [] {
 
 // Holds every key and number of the longest line, and its short texts.
 using Scratch = char[2560];
-constexpr size_t kShortText = 64;
+constexpr size_t kShortText = 64, kShortRaw = 512;
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -44,6 +44,12 @@ constexpr uint64_t kBlock = 100'000'000, kZeros = 0x3030303030303030;
 
 char* put_long_number(char* at, uint64_t value) {
   const uint64_t high = value / (kBlock * kBlock), middle = value / kBlock % kBlock;
+  if (high >= 100 && high < 1000) [[likely]] {  // as in every time since 2001
+    *at++ = static_cast<char>('0' + high / 100);
+    *at++ = static_cast<char>('0' + high / 10 % 10);
+    *at++ = static_cast<char>('0' + high % 10);
+    return put_block(put_block(at, middle, true), value % kBlock, true);
+  }
   if (high > 0) at = put_block(at, high, false);
   return put_block(put_block(at, middle, high > 0), value % kBlock, true);
 }
@@ -78,6 +84,9 @@ class Line {
   [[gnu::always_inline]] Line(Scratch& scratch, std::string& out) : scratch_(scratch), at_(scratch), out_(out) {}
   [[gnu::always_inline]] Line(Scratch& scratch, std::string& out, std::string_view type, std::string_view src)
       : Line(scratch, out) {
+    begin(type, src);
+  }
+  [[gnu::always_inline]] void begin(std::string_view type, std::string_view src) {
     raw("{\"type\":\"").raw(type).raw("\"").key("src").string(src);
   }
   [[gnu::always_inline]] void close() {
@@ -88,6 +97,14 @@ class Line {
   [[gnu::always_inline]] Line& raw(std::string_view text) {
     memcpy(at_, text.data(), text.size());
     at_ += text.size();
+    return *this;
+  }
+  // The same for text of any length, at most twice in a line.
+  [[gnu::always_inline]] Line& any_raw(std::string_view text) {
+    if (text.size() <= kShortRaw) [[likely]]
+      return raw(text);
+    spill();
+    out_ += text;
     return *this;
   }
   [[gnu::always_inline]] Line& key(std::string_view name) { return raw(",\"").raw(name).raw("\":"); }
@@ -159,6 +176,11 @@ void write_numbers(Line& json, const std::vector<int64_t>& numbers) {
 
 }  // namespace
 
+Encoder::Encoder(std::string src) : src_(std::move(src)) {
+  Scratch scratch;
+  Line(scratch, op_beginning_, "op", src_).spill();
+}
+
 void Encoder::append(std::string& out, const HeaderLine& line) const {
   Scratch scratch;
   Line json(scratch, out, "header", src_);
@@ -213,11 +235,14 @@ void Encoder::append(std::string& out, const OpLine& line) const {
 }
 
 void Encoder::append(std::string& out, const OpLine& line, std::string_view arguments) const {
-  constexpr std::string_view kTypes[] = {"op", "pending", "capture"};
   Scratch scratch;
-  Line json(scratch, out, kTypes[static_cast<size_t>(line.type)], src_);
-  json.number("order", line.order).number("seq", line.seq).spill();
-  out += arguments;
+  Line json(scratch, out);
+  if (line.type == OpLine::Type::kOp) [[likely]] {
+    json.any_raw(op_beginning_);
+  } else {
+    json.begin(line.type == OpLine::Type::kPending ? "pending" : "capture", src_);
+  }
+  json.number("order", line.order).number("seq", line.seq).any_raw(arguments);
   json.number("kernel", line.kernel).number("graph", line.graph).number("stack", line.stack);
   if (line.tag != 0) json.key("tag").digits(line.tag);
   json.number("call_ns", line.call_ns).number("start_ns", line.start_ns).number("dur_ns", line.dur_ns);

@@ -13,7 +13,7 @@ namespace nccl_profiler {
 // type, src, order, seq (if known), comm, comm_n (if not 0). Any other order is valid but slower to read.
 class Encoder {
  public:
-  explicit Encoder(std::string src) : src_(std::move(src)) {}
+  explicit Encoder(std::string src);
 
   void append(std::string& out, const HeaderLine& line) const;
   void append(std::string& out, const CommLine& line) const;
@@ -38,6 +38,7 @@ class Encoder {
 
  private:
   std::string src_;
+  std::string op_beginning_;  // up to `order`
 };
 
 }  // namespace nccl_profiler

@@ -131,8 +131,7 @@ RingReader::Cursor RingReader::locate(Handle handle) {
   Operation* op = tracker.find(order);
   if (op != nullptr && op->stage() == Stage::kAwaitingStamps) [[likely]] {
     // The next in the queue is likely to report next, and has long left the cache if the host is far ahead.
-    for (size_t at = 0; op->next != nullptr && at < sizeof(Operation); at += 64)
-      __builtin_prefetch(reinterpret_cast<const char*>(op->next) + at, 1);
+    prefetch<sizeof(Operation)>(op->next);
     return {rank, op, order};
   }
   // A call that was dropped has no events, so one that is unknown is either still to be read or long finished.
@@ -158,6 +157,17 @@ template <bool kEnd>
   } else if (kEnd && cursor.rank != nullptr) {
     StampTimer::note_stray_end(cursor.rank->timers(), checked_stamp(stamp));
   }
+}
+
+// Reads the one-word records that follow each other from `first` on, up to `end` at most. Returns their number.
+template <bool kEnd>
+size_t RingReader::continue_run(const uint64_t* first, const uint64_t* end, const Producer& producer, Cursor cursor) {
+  constexpr RecordType kType = kEnd ? RecordType::kNextChannelEnd : RecordType::kNextChannelStart;
+  const uint64_t high_bits = producer.drained_runs[kEnd].high_bits;
+  const uint64_t* record = first;
+  for (; record != end && record_type(*record) == kType; ++record)
+    add_channel_event<kEnd>(cursor, record_extra(*record), high_bits | Handle{*record}.payload());
+  return record - first;
 }
 
 // Returns the record's size.
@@ -188,11 +198,11 @@ size_t RingReader::read_progress(Producer& producer) {
   size_t words = 0, released = 0;
   while (const uint64_t* record = ring.front()) {
     const RecordType type = record_type(*record);
-    size_t size = 1;
+    size_t size = 0;
     if (type == RecordType::kNextChannelStart) {
-      add_channel_event<false>(cursors[0], record_extra(*record), runs[0].high_bits | Handle{*record}.payload());
+      size = continue_run<false>(record, ring.end(), producer, cursors[0]);
     } else if (type == RecordType::kNextChannelEnd) {
-      add_channel_event<true>(cursors[1], record_extra(*record), runs[1].high_bits | Handle{*record}.payload());
+      size = continue_run<true>(record, ring.end(), producer, cursors[1]);
     } else if (type == RecordType::kChannelStart) {
       size = begin_run<false>(record, producer, cursors[0]);
     } else if (type == RecordType::kChannelEnd) {

@@ -51,9 +51,11 @@ class RingReader {
   size_t read_progress(Producer& producer);
   Cursor locate(Handle handle);
   template <bool kEnd>
-  void add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp);
+  static void add_channel_event(const Cursor& cursor, unsigned channel, uint64_t stamp);
   template <bool kEnd>
   size_t begin_run(const uint64_t* record, Producer& producer, Cursor& cursor);
+  template <bool kEnd>
+  static size_t continue_run(const uint64_t* first, const uint64_t* end, const Producer& producer, Cursor cursor);
   void start_transfer(const TransferStartRecord& record);
 
   Recorder& recorder_;

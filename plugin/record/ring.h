@@ -63,6 +63,9 @@ class Ring {
     }
     return nullptr;
   }
+  // Consumer: where the snapshot ends. If that is in a later block, a jump word comes first, and is of no record's
+  // type.
+  const uint64_t* end() const { return end_; }
   void pop(size_t words) { tail_ += words; }
 
   // Consumer: gives back the blocks that have been read to their end.

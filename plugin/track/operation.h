@@ -14,6 +14,7 @@
 #include <deque>
 #include <vector>
 
+#include "core/base/prefetch.h"
 #include "nccl_profiler/trace.h"
 #include "plugin/record/names.h"
 #include "plugin/record/untimed.h"
@@ -183,6 +184,7 @@ class OperationTable {
     Operation* op = free_;
     if (op != nullptr) {
       free_ = op->next_in_bucket;
+      prefetch<sizeof(Operation)>(free_);
       *op = {};
     } else {
       op = &storage_.emplace_back();

@@ -57,7 +57,8 @@ void Tracker::remove(Comm& comm) {
   std::erase_if(comms_, [&](const auto& other) { return other.get() == &comm; });
 }
 
-Arguments Tracker::arguments_of(const CallRecord& record, int32_t stack) {
+// Inlined, because copying the result in one piece would wait for the stores of its small members.
+[[gnu::always_inline]] inline Arguments Tracker::arguments_of(const CallRecord& record, int32_t stack) {
   Arguments arguments{.count = record.count <= INT64_MAX ? static_cast<int64_t>(record.count) : kAbsent,
                       .tag = record.tag,
                       .root_or_peer = Names::is_p2p(record.op) ? -1 : record.root,

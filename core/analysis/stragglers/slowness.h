@@ -46,6 +46,7 @@ class SlownessSearch : public MatchSink {
   void on_match(const Match& match) override;
   void on_launch(const Launch& launch) override;
   void on_gap(int rank, const Gap& gap) override;
+  bool wants_own_thread() const override { return true; }
 
   const StepTimes& times() const { return times_; }
   // A job without GPU times is read once more.
