@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,19 @@ def measure(command: list[str | Path], limits_files: bool = True) -> Run:
         return Run(seconds, usage.ru_maxrss / 1024, output.read())
 
 
+def median_of(runs: Iterable[Run]) -> Run:
+    by_time = sorted(runs, key=lambda run: run.seconds)
+    return by_time[len(by_time) // 2]
+
+
 def median_run(command: list[str | Path], repeats: int, limits_files: bool = True) -> Run:
-    return sorted((measure(command, limits_files) for _ in range(repeats)), key=lambda run: run.seconds)[repeats // 2]
+    return median_of(measure(command, limits_files) for _ in range(repeats))
+
+
+def median_runs(commands: dict[str, list[str | Path]], repeats: int) -> dict[str, Run]:
+    """The commands take turns, so that a change in the machine's speed hits all alike."""
+    rounds = [{name: measure(command) for name, command in commands.items()} for _ in range(repeats)]
+    return {name: median_of(runs[name] for runs in rounds) for name in commands}
 
 
 def make_job(folder: Path, ranks: int, ops: int) -> Any:
@@ -95,10 +107,13 @@ def benchmark(work: Path, ranks: int, ops: int, repeats: int) -> bool:
     planted = make_job(traces, ranks, ops)
     os.sync()
     measure([cli, "summary", traces])  # fills the page cache
-    runs = {name: median_run([cli, name, traces, "--json"], repeats) for name in ("summary", "doctor", "stragglers")}
-    runs["report"] = median_run([cli, "report", traces, "-o", page], repeats)
+    commands: dict[str, list[str | Path]] = {
+        name: [cli, name, traces, "--json"] for name in ("summary", "doctor", "stragglers")
+    }
+    commands["report"] = [cli, "report", traces, "-o", page]
     if importlib.util.find_spec("duckdb"):
-        runs["DuckDB"] = measure([sys.executable, "-c", DUCKDB, traces])
+        commands["DuckDB"] = [sys.executable, "-c", DUCKDB, traces]
+    runs = median_runs(commands, repeats)
     shutil.rmtree(traces)
 
     right = check(runs, page.read_text(), planted)
