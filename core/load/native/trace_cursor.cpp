@@ -70,9 +70,7 @@ class TraceCursor : public OpCursor, TraceVisitor {
     const RankMapping::Membership* membership = mapping_.membership_of(line.key, op);
     if (membership == nullptr) return on_damage(line_->start.line, "it contradicts its `comm` line");
     // Another program may have written its keys in another order, and these among the arguments.
-    if (const auto& [slot, plain] = to_remember_;
-        slot != nullptr && std::tie(line.order, line.seq, line.graph, line.stack) ==
-                               std::tie(plain.order, plain.seq, plain.graph, plain.stack))
+    if (const auto& [slot, plain] = to_remember_; slot != nullptr && plain.has_numbers_of(line))
       known_->remember(*slot, plain.arguments, op, *membership);
     mapping_.map(*membership, op, clock_line_);
     (op.order == next_ ? *out_ : early_).push_back(op);

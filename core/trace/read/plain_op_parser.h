@@ -2,6 +2,7 @@
 // operation that finished with a time and has nothing else to say, and reads only the numbers at its two ends.
 #pragma once
 
+#include <tuple>
 #include <utility>
 
 #include "core/trace/read/fast_op_parser.h"
@@ -12,6 +13,12 @@ struct PlainOpLine {
   std::string_view arguments;  // from `comm` to `stream`; not checked, and at least kShortestArguments long
   int64_t order = kAbsent, seq = kAbsent, kernel = kAbsent, graph = kAbsent, stack = kAbsent;
   int64_t call_ns = kAbsent, start_ns = kAbsent, dur_ns = kAbsent;
+
+  bool has_numbers_of(const OpLine& line) const {
+    return std::tie(order, seq, kernel, graph, stack, call_ns, start_ns, dur_ns) ==
+           std::tie(line.order, line.seq, line.kernel, line.graph, line.stack, line.call_ns, line.start_ns,
+                    line.dur_ns);
+  }
 };
 
 class PlainOpParser {

@@ -130,12 +130,6 @@ OpLine random_plain_op(std::mt19937_64& random, int64_t& time_ns) {
           .stack = maybe(30)};
 }
 
-bool has_numbers_of(const PlainOpLine& plain, const OpLine& line) {
-  return std::tie(plain.order, plain.seq, plain.kernel, plain.graph, plain.stack, plain.call_ns, plain.start_ns,
-                  plain.dur_ns) ==
-         std::tie(line.order, line.seq, line.kernel, line.graph, line.stack, line.call_ns, line.start_ns, line.dur_ns);
-}
-
 TEST_CASE("a plain line's numbers are read whatever their length, and only for its own writer") {
   std::mt19937_64 random(1);
   PlainOpParser parser;
@@ -152,7 +146,7 @@ TEST_CASE("a plain line's numbers are read whatever their length, and only for i
     PlainOpLine plain;
     REQUIRE(parser.parse(padded, src, plain));
     REQUIRE(plain.arguments == arguments);
-    REQUIRE(has_numbers_of(plain, line));
+    REQUIRE(plain.has_numbers_of(line));
     REQUIRE(!parser.parse(padded, other_src, plain));
     OpLineHead head;
     REQUIRE(parse_op_head_of(src, padded, head));
