@@ -131,7 +131,7 @@ RingReader::Cursor RingReader::locate(Handle handle) {
   Operation* op = tracker.find(order);
   if (op != nullptr && op->stage() == Stage::kAwaitingStamps) [[likely]] {
     // The next in the queue is likely to report next, and has long left the cache if the host is far ahead.
-    prefetch<sizeof(Operation)>(op->next);
+    if (op->next != nullptr) prefetch_operation(op->next);
     return {rank, op, order};
   }
   // A call that was dropped has no events, so one that is unknown is either still to be read or long finished.

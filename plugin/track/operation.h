@@ -14,8 +14,8 @@
 #include <deque>
 #include <vector>
 
-#include "core/base/prefetch.h"
 #include "nccl_profiler/trace.h"
+#include "plugin/record/block_pool.h"
 #include "plugin/record/names.h"
 #include "plugin/record/untimed.h"
 
@@ -111,6 +111,10 @@ struct Operation {
   bool repaired : 1 = false;
 };
 
+[[gnu::always_inline]] inline void prefetch_operation(const Operation* op) {
+  for (size_t at = 0; at < sizeof(Operation); at += 64) prefetch_to_write(reinterpret_cast<uintptr_t>(op) + at);
+}
+
 // Intrusive, in order of insertion. An operation is in one list at a time.
 class OperationList {
  public:
@@ -184,7 +188,7 @@ class OperationTable {
     Operation* op = free_;
     if (op != nullptr) {
       free_ = op->next_in_bucket;
-      prefetch<sizeof(Operation)>(free_);
+      if (free_ != nullptr) prefetch_operation(free_);
       *op = {};
     } else {
       op = &storage_.emplace_back();
