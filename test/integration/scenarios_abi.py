@@ -228,12 +228,13 @@ def bad_stamps(plugin, kind):
 
 
 def stamps_of_predecessors(plugin):
-    comm = plugin.comm()
+    comm, began = plugin.comm(), time.monotonic()
     comm.all_reduces(20)  # the plugin learns the GPU's clock from the quickest report, and any one may be slow
-    for _ in range(20):
+    for number in range(20):
         time.sleep(0.002)
         unreported = gpu_now(), gpu_now()
-        time.sleep(0.002)
+        # The first two decide. However slow the machine is, they must be older than a slewed clock could explain.
+        time.sleep(0.002 + (time.monotonic() - began if number < 2 else 0))
         comm.report(comm.enqueue(Op()), *unreported)
 
 
