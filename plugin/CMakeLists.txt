@@ -2,6 +2,9 @@ file(GLOB_RECURSE plugin_sources CONFIGURE_DEPENDS *.cpp)
 add_library(plugin_objects OBJECT ${plugin_sources})
 target_compile_definitions(plugin_objects PRIVATE NCCL_PROFILER_VERSION="${PROJECT_VERSION}")
 target_compile_options(plugin_objects PRIVATE -ffunction-sections -fdata-sections)
+# The callbacks are so short that their place in a cache line shows, and that packing their stores into vectors costs
+# more than it saves.
+set_source_files_properties(abi/adapters.cpp PROPERTIES COMPILE_OPTIONS "-falign-functions=64;-fno-tree-slp-vectorize")
 target_link_libraries(plugin_objects PUBLIC trace_encoder deps::zstd Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(plugin MODULE)

@@ -231,8 +231,10 @@ class Session {
     comm.comm_rank = comm.named_rank = init.rank;
     comm.id = init.id;
     comm.size = init.size;
-    comm.blind_spells_before =
-        nccl.coverage().blind_spells / 2 * 2;  // a spell that is still going on counts against it
+    const Coverage coverage = nccl.coverage();
+    comm.blind_spells_before = coverage.blind_spells / 2 * 2;  // a spell that is still going on counts against it
+    const bool usual = recorded && recorder_.cpu_counter && coverage.timer == TimerKind::kNccl && coverage.sees_calls();
+    comm.usual_coverage = usual ? std::bit_cast<uint64_t>(coverage) : CommSlot::kNeverUsual;
     comm.guard.restart();
     for (SerialCounter* counter : {&comm.launches, &comm.deferred_launches, &comm.deferred_hand_overs}) counter->set(0);
     const size_t peers = !recorded ? 0 : init.size > 0 ? std::min<size_t>(init.size, kMostPeers) : kPeersWhenUnknown;
@@ -279,7 +281,10 @@ void start_session() {
     if (is_turned_off()) return;
     session_pid = getpid();
     session = new Session;
-    pthread_atfork(nullptr, nullptr, [] { active_recorder = nullptr; });
+    pthread_atfork(nullptr, nullptr, [] {
+      active_recorder = nullptr;
+      Producers::forget_threads();
+    });
     on_exit([](int status, void*) { exit_status = status & 0xff; }, nullptr);
     active_recorder = &session.load()->recorder();
   } catch (const std::exception& error) {

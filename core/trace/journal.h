@@ -37,6 +37,8 @@ struct Journal {
     JournalWord<uint8_t> op, dtype, flags;
   };
 
+  Entry& entry_of(uint64_t order) { return entries[order % kEntries]; }
+
   uint64_t magic;
   uint64_t cpu_counter;  // what `read_ticks` takes
   uint64_t first_ticks;  // these two are one moment

@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "nccl_profiler/nccl_abi.h"
-#include "plugin/record/recorder.h"
+#include "plugin/record/usual_path.h"
 #include "plugin/session.h"
 
 namespace nccl_profiler {
@@ -54,8 +54,7 @@ abi::Result give(void** handle, Handle value) {
 }
 
 template <int V, bool kP2p>
-[[gnu::noinline]] abi::Result start_call(void* context, void** handle, const abi::Descriptor<V>& descriptor,
-                                         Recorder& recorder, Producer* producer) noexcept {
+CallEvent describe_call(void** handle, const abi::Descriptor<V>& descriptor) {
   const auto describe = [&](const auto& api, int root, size_t handle_offset) {
     return CallEvent{.op = api.func,
                      .dtype = api.datatype,
@@ -66,10 +65,26 @@ template <int V, bool kP2p>
                      .captured = is_set(api.graphCaptured),
                      .call_mask = call_mask_beside(handle, handle_offset)};
   };
-  return give(handle, recorder.call(producer, token_of(context),
-                                    kP2p ? describe(descriptor.p2pApi, 0, offsetof(ApiState, p2p))
-                                         : describe(descriptor.collApi, descriptor.collApi.root,
-                                                    offsetof(ApiState, collective))));
+  return kP2p ? describe(descriptor.p2pApi, 0, offsetof(ApiState, p2p))
+              : describe(descriptor.collApi, descriptor.collApi.root, offsetof(ApiState, collective));
+}
+
+template <int V, bool kP2p>
+[[gnu::noinline]] abi::Result start_any_call(void* context, void** handle, const abi::Descriptor<V>& descriptor,
+                                             Recorder& recorder, Producer* producer) noexcept {
+  return give(handle, recorder.call(producer, token_of(context), describe_call<V, kP2p>(handle, descriptor)));
+}
+
+template <int V, bool kP2p>
+[[gnu::noinline, gnu::flatten]] abi::Result start_call(void* context, void** handle,
+                                                       const abi::Descriptor<V>& descriptor,
+                                                       Producer& producer) noexcept {
+  Recorder& recorder = producer.recorder;
+  const Handle call =
+      recorder.try_usual_call(producer, token_of(context), [&] { return describe_call<V, kP2p>(handle, descriptor); });
+  if (call.bits == 0) [[unlikely]]
+    return start_any_call<V, kP2p>(context, handle, descriptor, recorder, &producer);
+  return give(handle, call);
 }
 
 // What Coll and P2p have in common.
@@ -85,10 +100,8 @@ LaunchEvent describe_task(const Task& task, int root_or_peer) {
 }
 
 template <int V>
-[[gnu::noinline]] abi::Result start_collective(void* context, void** handle, const abi::Descriptor<V>& descriptor,
-                                               Recorder& recorder, Producer& producer) noexcept {
+LaunchEvent describe_collective(const abi::Descriptor<V>& descriptor) {
   const auto& coll = descriptor.coll;
-  if constexpr (V < 4) recorder.identify(producer, token_of(context), coll.commHash, descriptor.rank);
   LaunchEvent event = describe_task<V>(coll, coll.root);
   event.algo = name_of(coll.algo, kAlgoNames);
   event.proto = name_of(coll.proto, kProtoNames);
@@ -97,13 +110,37 @@ template <int V>
     event.variant = coll.kernelVariant;
     if (is_set(coll.isSymColl)) event.flags = LaunchRecord::kSymmetric;
   }
-  return give(handle, recorder.launch(producer, token_of(context), Handle::from(descriptor.parentObj), event));
+  return event;
+}
+
+template <int V>
+[[gnu::noinline]] abi::Result start_any_collective(void* context, void** handle, const abi::Descriptor<V>& descriptor,
+                                                   Producer& producer) noexcept {
+  Recorder& recorder = producer.recorder;
+  if constexpr (V < 4) recorder.identify(producer, token_of(context), descriptor.coll.commHash, descriptor.rank);
+  return give(handle, recorder.launch(producer, token_of(context), Handle::from(descriptor.parentObj),
+                                      describe_collective(descriptor)));
+}
+
+template <int V>
+[[gnu::noinline, gnu::flatten]] abi::Result start_collective(void* context, void** handle,
+                                                             const abi::Descriptor<V>& descriptor,
+                                                             Producer& producer) noexcept {
+  Recorder& recorder = producer.recorder;
+  if constexpr (V >= 5) {
+    const Handle operation = recorder.try_usual_launch(producer, token_of(context), Handle::from(descriptor.parentObj),
+                                                       [&] { return describe_collective(descriptor); });
+    if (operation.bits != 0) [[likely]]
+      return give(handle, operation);
+  }
+  return start_any_collective<V>(context, handle, descriptor, producer);
 }
 
 // Sends and receives, the copy engine, and the network.
 template <int V>
 [[gnu::noinline]] abi::Result start_transfer(void* context, void** handle, const abi::Descriptor<V>& descriptor,
-                                             Recorder& recorder, Producer& producer) noexcept {
+                                             Producer& producer) noexcept {
+  Recorder& recorder = producer.recorder;
   const Handle parent = Handle::from(descriptor.parentObj);
   const uint64_t type = descriptor.type;
   if (type == abi::kP2p) {
@@ -139,31 +176,43 @@ uint64_t start_stamp(const abi::Descriptor<V>& descriptor) {
   return V >= 4 ? descriptor.kernelCh.pTimer : 0;
 }
 
+[[gnu::noinline]] abi::Result record_any_channel(Handle channel, uint64_t stamp, bool end) noexcept {
+  Recorder* recorder = active_recorder.load(std::memory_order_acquire);
+  if (recorder != nullptr && recorder->owns(channel, Handle::kChannel)) recorder->record_channel(channel, stamp, end);
+  return abi::kSuccess;
+}
+
 template <int V>
-[[gnu::noinline]] abi::Result start_first_channel(Recorder& recorder, void** handle,
-                                                  const abi::Descriptor<V>& descriptor, Producer& producer) noexcept {
-  const Handle channel = recorder.channel_handle(Handle::from(descriptor.parentObj), descriptor.kernelCh.channelId);
-  *handle = channel.pointer();
-  if (channel.bits != 0) recorder.begin_run<false>(producer, channel, start_stamp(descriptor));
+[[gnu::noinline]] abi::Result start_first_channel(Producer& producer, void** handle,
+                                                  const abi::Descriptor<V>& descriptor) noexcept {
+  const Recorder& recorder = producer.recorder;
+  const Handle operation = Handle::from(descriptor.parentObj);
+  const unsigned id = descriptor.kernelCh.channelId;
+  if (!recorder.owns(operation, Handle::kOperation) || operation.detail() != 0 || id >= kMaxChannels) [[unlikely]]
+    return give(handle, {});
+  const Handle channel{operation.first_channel().bits | id};
+  give(handle, channel);
+  if (!recorder.try_first_channel<false>(producer, channel, start_stamp(descriptor))) [[unlikely]]
+    return record_any_channel(channel, start_stamp(descriptor), false);
   return abi::kSuccess;
 }
 
 template <int V>
 [[gnu::always_inline]] inline abi::Result start_by_type(void* context, void** handle,
-                                                        const abi::Descriptor<V>& descriptor, Recorder& recorder,
+                                                        const abi::Descriptor<V>& descriptor,
                                                         Producer& producer) noexcept {
   const uint64_t type = descriptor.type;
   if constexpr (V >= 3) {
     if (type == abi::kKernelCh) [[likely]] {
-      const Handle operation = Handle::from(descriptor.parentObj);
       const uint64_t id = descriptor.kernelCh.channelId;
-      if (operation.bits != producer.runs[0].handle || id >= kMaxChannels ||
+      if (Handle::from(descriptor.parentObj).bits != producer.starting ||
           !Recorder::try_next_channel<false>(producer, id, start_stamp(descriptor))) [[unlikely]]
-        return start_first_channel<V>(recorder, handle, descriptor, producer);
-      return give(handle, operation.channel_of_operation(id));
+        return start_first_channel<V>(producer, handle, descriptor);
+      return give(handle, {producer.runs[0].first_channel + id});
     }
   }
-  if (type == abi::kColl) return start_collective<V>(context, handle, descriptor, recorder, producer);
+  if (type == abi::kColl) return start_collective<V>(context, handle, descriptor, producer);
+  Recorder& recorder = producer.recorder;
   if (type == abi::kGroup) {
     // Before v5, a graph's replay shows in one way only: from the second on, NCCL's plan still holds our handle. And
     // NCCL reports no operation under a null group there.
@@ -173,7 +222,7 @@ template <int V>
     return abi::kSuccess;
   }
   if constexpr (V >= 5) {
-    if (type == abi::kCollApi) return start_call<V, false>(context, handle, descriptor, recorder, &producer);
+    if (type == abi::kCollApi) return start_call<V, false>(context, handle, descriptor, producer);
     if (type == abi::kGroupApi) {
       give(handle, recorder.group_handle());
       recorder.begin_group(producer, descriptor.groupApi.groupDepth);
@@ -184,50 +233,48 @@ template <int V>
       recorder.before_kernel(producer, token_of(context), descriptor.kernelLaunch.stream);
       return abi::kSuccess;
     }
-    if (type == abi::kP2pApi) return start_call<V, true>(context, handle, descriptor, recorder, &producer);
+    if (type == abi::kP2pApi) return start_call<V, true>(context, handle, descriptor, producer);
   }
-  return start_transfer<V>(context, handle, descriptor, recorder, producer);
+  return start_transfer<V>(context, handle, descriptor, producer);
 }
 
 template <int V>
-[[gnu::noinline]] abi::Result start_on_new_thread(void* context, void** handle, const abi::Descriptor<V>& descriptor,
-                                                  Recorder& recorder) noexcept {
-  if (Producer* producer = recorder.producers.get())
-    return start_by_type<V>(context, handle, descriptor, recorder, *producer);
+[[gnu::noinline]] abi::Result start_any_event(void* context, void** handle,
+                                              const abi::Descriptor<V>* descriptor) noexcept {
+  if (handle == nullptr) return abi::kSuccess;
+  Recorder* recorder = active_recorder.load(std::memory_order_acquire);
+  if (recorder == nullptr || descriptor == nullptr) return give(handle, {});
+  if (Producer* producer = recorder->producers.get()) return start_by_type<V>(context, handle, *descriptor, *producer);
   // There is no memory to record with, but the job must still be guarded.
   if constexpr (V >= 5) {
-    if (descriptor.type == abi::kCollApi) return start_call<V, false>(context, handle, descriptor, recorder, nullptr);
-    if (descriptor.type == abi::kP2pApi) return start_call<V, true>(context, handle, descriptor, recorder, nullptr);
+    if (descriptor->type == abi::kCollApi)
+      return start_any_call<V, false>(context, handle, *descriptor, *recorder, nullptr);
+    if (descriptor->type == abi::kP2pApi)
+      return start_any_call<V, true>(context, handle, *descriptor, *recorder, nullptr);
   }
   return give(handle, {});
 }
 
 template <int V>
 abi::Result start_event(void* context, void** handle, abi::Descriptor<V>* descriptor) noexcept {
-  if (handle == nullptr) [[unlikely]]
+  Producer* producer = Producers::find();
+  // Two addresses nearly always have a bit in common, so this one test stands for two against null.
+  if (producer == nullptr || (token_of(handle) & token_of(descriptor)) == 0) [[unlikely]]
+    return start_any_event<V>(context, handle, descriptor);
+  return start_by_type<V>(context, handle, *descriptor, *producer);
+}
+
+[[gnu::noinline]] abi::Result end_first_channel(Handle channel, Producer& producer, uint64_t stamp) noexcept {
+  const Recorder& recorder = producer.recorder;
+  if (recorder.owns(channel, Handle::kChannel) && recorder.try_first_channel<true>(producer, channel, stamp)) [[likely]]
     return abi::kSuccess;
-  Recorder* recorder = active_recorder.load(std::memory_order_acquire);
-  if (recorder == nullptr || descriptor == nullptr) [[unlikely]]
-    return give(handle, {});
-  Producer* producer = recorder->producers.find();
-  if (producer == nullptr) [[unlikely]]
-    return start_on_new_thread<V>(context, handle, *descriptor, *recorder);
-  return start_by_type<V>(context, handle, *descriptor, *recorder, *producer);
+  return record_any_channel(channel, stamp, true);
 }
 
-[[gnu::noinline]] abi::Result end_any_channel(Handle channel, uint64_t stamp, Recorder& recorder) noexcept {
-  if (recorder.owns(channel, Handle::kChannel)) recorder.record_channel(channel, stamp, true);
-  return abi::kSuccess;
-}
-
-[[gnu::noinline]] abi::Result end_first_channel(Handle channel, uint64_t stamp, Recorder& recorder,
-                                                Producer& producer) noexcept {
-  if (recorder.owns(channel, Handle::kChannel)) [[likely]]
-    recorder.begin_run<true>(producer, channel, stamp);
-  return abi::kSuccess;
-}
-
-[[gnu::noinline]] abi::Result stop_other_event(Handle handle, Recorder& recorder) noexcept {
+[[gnu::noinline]] abi::Result stop_any_event(Handle handle) noexcept {
+  Recorder* active = active_recorder.load(std::memory_order_acquire);
+  if (active == nullptr) return abi::kSuccess;
+  Recorder& recorder = *active;
   if (recorder.owns(handle, Handle::kGroup)) {
     if (Producer* producer = recorder.producers.get()) recorder.end_group(*producer);
   } else if (recorder.owns(handle, Handle::kHandOver)) {
@@ -244,17 +291,21 @@ template <int V>
 abi::Result stop_event(void* pointer) noexcept {
   const Handle handle = Handle::from(pointer);
   // The stop of a call or an operation means only "enqueued", and from v4 a channel's follows its end stamp.
-  const bool ends_channel = V == 3 && handle.kind() == Handle::kChannel;
-  if (!handle.has_telling_stop() && !ends_channel) [[likely]]
+  if (V == 3 && handle.kind() == Handle::kChannel) return record_any_channel(handle, 0, true);
+  if (!handle.has_telling_stop()) [[likely]]
     return abi::kSuccess;
-  Recorder* recorder = active_recorder.load(std::memory_order_acquire);
-  if (recorder == nullptr) return abi::kSuccess;
-  return ends_channel ? end_any_channel(handle, 0, *recorder) : stop_other_event(handle, *recorder);
+  Producer* producer = Producers::find();
+  if (producer != nullptr && handle.bits == producer->recorder.group_handle().bits &&
+      Recorder::try_end_group(*producer)) [[likely]]
+    return abi::kSuccess;
+  return stop_any_event(handle);
 }
 
 template <int V>
-[[gnu::noinline]] abi::Result record_transfer_state(Handle handle, int state, const abi::StateArgs<V>* args,
-                                                    Recorder& recorder) noexcept {
+[[gnu::noinline]] abi::Result record_transfer_state(Handle handle, int state, const abi::StateArgs<V>* args) noexcept {
+  Recorder* active = active_recorder.load(std::memory_order_acquire);
+  if (active == nullptr) return abi::kSuccess;
+  Recorder& recorder = *active;
   const bool of_step = (state >= abi::kProxyStepSendGpuWait && state <= abi::kProxyStepRecvGpuWait) ||
                        state == abi::kProxyStepSendPeerWait;
   uint64_t bytes = 0;
@@ -275,23 +326,19 @@ template <int V>
 
 template <int V>
 abi::Result record_state(void* pointer, int state, abi::StateArgs<V>* args) noexcept {
-  Recorder* recorder = active_recorder.load(std::memory_order_acquire);
-  if (recorder == nullptr) [[unlikely]]
-    return abi::kSuccess;
   const Handle handle = Handle::from(pointer);
   if constexpr (V >= 4) {
     if (state == abi::kKernelChStop) [[likely]] {
-      const uint64_t stamp = args != nullptr ? args->kernelCh.pTimer : 0;
-      Producer* producer = recorder->producers.find();
-      if (producer == nullptr) [[unlikely]]
-        return end_any_channel(handle, stamp, *recorder);
-      const uint64_t channel = handle.channel_beside({producer->runs[1].handle});
-      if (channel >= kMaxChannels || !Recorder::try_next_channel<true>(*producer, channel, stamp)) [[unlikely]]
-        return end_first_channel(handle, stamp, *recorder, *producer);
+      Producer* producer = Producers::find();
+      if (producer == nullptr || args == nullptr) [[unlikely]]
+        return record_any_channel(handle, args != nullptr ? args->kernelCh.pTimer : 0, true);
+      const uint64_t channel = handle.bits - producer->runs[1].first_channel, stamp = args->kernelCh.pTimer;
+      if (!Recorder::try_next_channel<true>(*producer, channel, stamp)) [[unlikely]]
+        return end_first_channel(handle, *producer, stamp);
       return abi::kSuccess;
     }
   }
-  return state > abi::kKernelChStop ? abi::kSuccess : record_transfer_state<V>(handle, state, args, *recorder);
+  return state > abi::kKernelChStop ? abi::kSuccess : record_transfer_state<V>(handle, state, args);
 }
 
 // A failed init makes NCCL crash or unload the library under its own threads, so it always succeeds.

@@ -163,10 +163,10 @@ template <bool kEnd>
 template <bool kEnd>
 size_t RingReader::continue_run(const uint64_t* first, const uint64_t* end, const Producer& producer, Cursor cursor) {
   constexpr RecordType kType = kEnd ? RecordType::kNextChannelEnd : RecordType::kNextChannelStart;
-  const uint64_t high_bits = producer.drained_runs[kEnd].high_bits;
+  const uint64_t base = producer.drained_runs[kEnd].base;
   const uint64_t* record = first;
   for (; record != end && record_type(*record) == kType; ++record)
-    add_channel_event<kEnd>(cursor, record_extra(*record), high_bits | Handle{*record}.payload());
+    add_channel_event<kEnd>(cursor, Handle{*record}.detail(), base + Handle{*record}.number());
   return record - first;
 }
 
@@ -177,7 +177,7 @@ size_t RingReader::begin_run(const uint64_t* record, Producer& producer, Cursor&
   const Handle handle{event.head};
   const bool timed = record_extra(event.head) != 0;
   if (timed) producer.drained_time_ns = clock_.from_ticks(record[kWords<ChannelRecord>]);
-  producer.drained_runs[kEnd] = {handle.payload(), event.stamp & ~Handle::kPayloadMask};
+  producer.drained_runs[kEnd] = {handle.without_detail().payload(), event.base()};
   cursor = locate(handle);
   if (cursor.op != nullptr && cursor.op->stage() == Stage::kAwaitingStamps) {
     StampTimer& timer = StampTimer::of(*cursor.op);
@@ -194,7 +194,7 @@ size_t RingReader::read_progress(Producer& producer) {
   std::array<Cursor, 2> cursors;
   std::array<Producer::Run, 2>& runs = producer.drained_runs;
   for (const bool end : {false, true})
-    if (runs[end].handle != Producer::kNoRun) cursors[end] = locate({runs[end].handle});
+    if (runs[end].first_channel != Producer::kNoRun) cursors[end] = locate({runs[end].first_channel});
   size_t words = 0, released = 0;
   while (const uint64_t* record = ring.front()) {
     const RecordType type = record_type(*record);

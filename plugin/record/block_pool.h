@@ -13,7 +13,7 @@ namespace nccl_profiler {
 // For x86-64, compilers make of their own prefetch one for reading, after which the write must still wait for the line.
 inline void prefetch_to_write(uintptr_t address) {
 #if defined(__x86_64__)
-  asm volatile("prefetchw (%0)" : : "r"(address));
+  asm volatile("prefetchw %0" : : "m"(*reinterpret_cast<const char*>(address)));
 #else
   __builtin_prefetch(reinterpret_cast<void*>(address), 1);
 #endif

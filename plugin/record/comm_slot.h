@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <cstdint>
 
 #include "core/trace/journal.h"
@@ -19,9 +20,19 @@ struct CommSlot {
     return coverage.blind_spells != blind_spells_before.load(std::memory_order_relaxed);
   }
 
+  // Whether it is recorded, under NCCL's stamps, and nothing about what NCCL reports has changed since its start.
+  bool is_usual() const {
+    const NcclLibrary& nccl = *library.load(std::memory_order_relaxed);
+    const Coverage now = nccl.coverage();
+    return std::bit_cast<uint64_t>(now) == usual_coverage.load(std::memory_order_relaxed) && nccl.mask() == now.mask;
+  }
+
+  static constexpr uint64_t kNeverUsual = UINT64_MAX;
+
   std::atomic<uint64_t> context = 0;  // 0 while the slot is free
   std::atomic<NcclLibrary*> library = nullptr;
-  std::atomic<EventPool*> events = nullptr;  // under the CUDA timer
+  std::atomic<uint64_t> usual_coverage = kNeverUsual;  // the bits of a Coverage
+  std::atomic<EventPool*> events = nullptr;            // under the CUDA timer
   std::atomic<int32_t> comm_rank = -1;
   // For the journal. Before ABI v4, the id and the rank come with the first operation.
   std::atomic<uint64_t> id = 0;

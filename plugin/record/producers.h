@@ -9,7 +9,6 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <new>
 
 #include "nccl_profiler/trace.h"
@@ -20,7 +19,7 @@
 namespace nccl_profiler {
 
 class EventPool;
-class Producers;
+class Recorder;
 struct CommSlot;
 struct EventPair;
 
@@ -51,13 +50,14 @@ struct Producer {
     Untimed failure = Untimed::kNo;
   };
 
-  // The operation and high stamp bits of a ring's latest ChannelRecord, which one-word records share.
+  // What the one-word records after a ring's latest ChannelRecord have in common.
   struct Run {
-    uint64_t handle = kNoRun;
-    uint64_t high_bits = 0;
+    uint64_t first_channel = kNoRun;  // the handle of the operation's channel 0
+    uint64_t base = 0;
   };
 
-  Producer(Producers& all, BlockPool& pool, uint16_t index) : index(index), progress(pool), calls(pool), all(all) {}
+  Producer(Recorder& recorder, BlockPool& pool, uint16_t index)
+      : recorder(recorder), index(index), progress(pool), calls(pool) {}
 
   CallHeader header(uint64_t head, int64_t kernel_number, uint64_t context) const {
     return {head, static_cast<uint32_t>(kernel_number), static_cast<uint16_t>(Context::slot(context)), index};
@@ -73,9 +73,10 @@ struct Producer {
     return at != nullptr;
   }
 
-  std::atomic<uintptr_t> owner = 0;
-  std::array<Run, 2> runs;   // of starts and of ends
-  uint64_t timed_stamp = 0;  // the latest that came with a reading of the clock
+  Recorder& recorder;
+  uint64_t starting = kNoRun;  // the handle of the operation whose run of starts is open
+  std::array<Run, 2> runs;     // of starts and of ends
+  uint64_t timed_stamp = 0;    // the latest that came with a reading of the clock
   Group group;
   uint32_t kernel = 0;
   uint8_t kernel_rank = UINT8_MAX;  // whose launch `kernel` is, once the current one has a number
@@ -89,26 +90,30 @@ struct Producer {
   std::array<uint64_t, 64> last_transfer_event{};
   std::array<Mark, kMaxRanks> marks;
 
-  Producers& all;
+  std::atomic<bool> taken = true;
   Producer* next = nullptr;
   // The drain thread's.
   std::array<Run, 2> drained_runs;
   int64_t drained_time_ns = 0;
 };
 
+// A process has one of these.
 class Producers {
  public:
-  Producers(BlockPool& pool, std::function<void(Producer&)> on_thread_end);
+  Producers(Recorder& recorder, BlockPool& pool);
 
   // The calling thread's, if it is in the table.
-  Producer* find() const {
+  static Producer* find() {
     const uintptr_t thread = thread_pointer();
-    Producer* producer = table_[slot_of(thread)].load(std::memory_order_acquire);
-    if (producer == nullptr) __builtin_unreachable();
-    if (producer->owner.load(std::memory_order_relaxed) != thread) [[unlikely]]
+    const size_t slot = slot_of(thread);
+    if (table_.threads[slot].load(std::memory_order_relaxed) != thread) [[unlikely]]
       return nullptr;
-    return producer;
+    if (table_.producers[slot] == nullptr) __builtin_unreachable();
+    return table_.producers[slot];
   }
+
+  // For a forked child, which records nothing.
+  static void forget_threads();
 
   // The calling thread's; nullptr if there is no memory.
   Producer* get() {
@@ -134,13 +139,20 @@ class Producers {
 
   [[gnu::cold]] Producer* attach();
   Producer* adopt_or_create();
+  static void detach(void* producer);
 
-  std::array<std::atomic<Producer*>, 1024> table_;
+  // A thread claims its slot, and only then uses the slot's producer. It is static, so that it is there, and empty,
+  // for a callback that comes before any recorder.
+  struct Table {
+    std::array<std::atomic<uintptr_t>, 1024> threads;
+    std::array<Producer*, 1024> producers;
+  };
+  [[gnu::visibility("hidden")]] static Table table_;
+
   std::atomic<Producer*> first_ = nullptr;
   std::atomic<uint16_t> created_ = 0;
+  Recorder& recorder_;
   BlockPool& pool_;
-  Producer nobody_{*this, pool_, 0};  // fills the table's free slots, which spares each callback a test
-  const std::function<void(Producer&)> on_thread_end_;
   pthread_key_t key_{};
 };
 

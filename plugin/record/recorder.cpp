@@ -3,16 +3,12 @@
 #include <bit>
 #include <new>
 
-#include "plugin/record/journal_writer.h"
+#include "plugin/record/usual_path.h"
 
 namespace nccl_profiler {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
-
-uint32_t stack_hash(const Producer& producer, StackSlot stack) {
-  return stack == kNoStack ? 0 : static_cast<uint32_t>(producer.stacks->current.fingerprint >> 16) | 1;
-}
 
 }  // namespace
 
@@ -34,7 +30,7 @@ void Recorder::report_coverage(Coverage coverage) {
   }
 }
 
-void Recorder::end_unfinished_group(Producer& producer) {
+void Recorder::end_group(Producer& producer) {
   Producer::Group& group = producer.group;
   if (!group.open) return;
   marker_.end_all(producer);
@@ -68,40 +64,37 @@ Coverage Recorder::guard_job(CommSlot& comm, const CallEvent& event, bool hidden
   return coverage;
 }
 
-[[gnu::always_inline]] inline Recorder::CallNumbers Recorder::number_call(CommSlot& comm, Coverage coverage, NameId op,
-                                                                          bool captured, bool hidden) {
+Recorder::CallNumbers Recorder::number_call(CommSlot& comm, Coverage coverage, NameId op, bool captured, bool hidden) {
   RankCounters& counters = ranks[comm.rank.load(kRelaxed)];
-  if (captured) [[unlikely]] {
+  if (captured) {
     // Without kernel events only the ranks that use the network see replays, so none may count them.
     const bool replays_seen = coverage.timer == TimerKind::kNccl && !hidden;
     if (replays_seen) comm.numbers.note_capture(op);
     return {counters.captures.fetch_add(1, kRelaxed), kAbsent,
             Handle::kCaptured | (replays_seen ? 0 : unsigned{Handle::kIgnored})};
   }
-  const int64_t order = counters.orders.fetch_add(1, kRelaxed);
-  // A number that is taken here also serves a call that NCCL never launches.
-  if (comm.has_unseen_calls(coverage) || comm.numbers.must_wait_for_launch(op)) [[unlikely]]
-    return {order, kAbsent, 0};
-  return {order, comm.numbers.next_collective(op), Handle::kNumbered};
+  if (comm.has_unseen_calls(coverage)) return {counters.orders.fetch_add(1, kRelaxed), kAbsent, 0};
+  return number_seen_call(comm, counters, op);
 }
 
-template <bool kUsual>
-[[gnu::always_inline]] inline Handle Recorder::record_call(Producer* producer, CommSlot& comm, uint64_t context,
-                                                           const CallEvent& event, NameId op, Coverage usual_coverage) {
-  const bool captured = !kUsual && event.captured;
-  const bool hidden = !kUsual && op == Names::kBroadcast && comm.library.load(kRelaxed)->quirks.hides_broadcast;
-  const Coverage coverage = kUsual ? usual_coverage : guard_job(comm, event, hidden, producer);
-  const unsigned rank = comm.rank.load(kRelaxed);
+Handle Recorder::call(Producer* producer, uint64_t context, const CallEvent& event) {
+  CommSlot* comm = find_comm(context);
+  if (comm == nullptr) return {};
+  const NameId op = names.id(event.op);
+  const bool captured = event.captured;
+  const bool hidden = op == Names::kBroadcast && comm->library.load(kRelaxed)->quirks.hides_broadcast;
+  const Coverage coverage = guard_job(*comm, event, hidden, producer);
+  const unsigned rank = comm->rank.load(kRelaxed);
   // Not null even so: NCCL numbers captured collectives only for a plugin that takes them, and RAS compares ranks.
-  if (producer == nullptr || !comm.recorded.load(kRelaxed) || !coverage.sees_calls()) [[unlikely]]
+  if (producer == nullptr || !comm->recorded.load(kRelaxed) || !coverage.sees_calls())
     return Handle::make(salt_, Handle::kCall, Handle::payload(rank, Handle::kIgnored, 0));
 
   const StackSlot stack = stacks.record(producer->stacks, producer->calls);
-  comm.latest_call_eager.store(!captured, kRelaxed);
-  auto [number, seq, detail] = number_call(comm, coverage, op, captured, hidden);
+  comm->latest_call_eager.store(!captured, kRelaxed);
+  auto [number, seq, detail] = number_call(*comm, coverage, op, captured, hidden);
   RankCounters& counters = ranks[rank];
   uint64_t* at = producer->calls.reserve(kWords<CallRecord>, captured ? Priority::kCompletion : Priority::kCall);
-  if (at == nullptr) [[unlikely]] {
+  if (at == nullptr) {
     counters.count_drop(!captured);
     if (!captured) detail |= Handle::kIgnored;
     return Handle::make(salt_, Handle::kCall, Handle::payload(rank, detail, number));
@@ -109,47 +102,22 @@ template <bool kUsual>
   uint8_t flags = hidden ? CallRecord::kNeverLaunched : 0;
   if (captured) flags = CallRecord::kCapture | ((detail & Handle::kIgnored) != 0 ? CallRecord::kReplaysUnseen : 0);
   const uint64_t head = record_head(RecordType::kCall, Handle::payload(rank, 0, number), flags);
-  const uint64_t ticks = read_ticks(cpu_counter);
-  const NameId dtype = names.id(event.dtype);
-  producer->calls.publish(
-      end_of(new (at) CallRecord{.header = producer->header(head, counters.kernels.load(kRelaxed), context),
-                                 .ticks = ticks,
-                                 .count = event.count,
-                                 .stream = reinterpret_cast<uintptr_t>(event.stream),
-                                 .tag = event.tag,
-                                 .seq = seq,
-                                 .root = event.root,
-                                 .op = op,
-                                 .dtype = dtype,
-                                 .stack = stack}));
+  auto& call = *new (at) CallRecord{.header = producer->header(head, counters.kernels.load(kRelaxed), context),
+                                    .ticks = read_ticks(cpu_counter),
+                                    .seq = seq,
+                                    .op = op,
+                                    .dtype = names.id(event.dtype),
+                                    .stack = stack};
+  copy_arguments(event, call);
   if (!captured) {
-    journal_call(counters.journal.load(kRelaxed), names, comm,
-                 {number, seq, ticks, event.count, event.root, stack_hash(*producer, stack), op, dtype, false});
-    Producer::Group& group = producer->group;
-    if (group.ranks == 0) group.first_ticks = ticks;
-    group.ranks |= uint64_t{1} << rank;
-    group.has_hidden_kernel |= hidden;
-    ++group.unlaunched;
-    if (!kUsual && coverage.timer == TimerKind::kCuda) marker_.note_call(*producer);
+    Journal* journal = counters.journal.load(kRelaxed);
+    journal_names(journal, names, call);
+    note_eager_call(*producer, *comm, rank, journal, number, call);
+    producer->group.has_hidden_kernel |= hidden;
   }
+  producer->calls.publish(end_of(&call));
+  if (!captured && coverage.timer == TimerKind::kCuda) marker_.note_call(*producer);
   return Handle::make(salt_, Handle::kCall, Handle::payload(rank, detail, number));
-}
-
-Handle Recorder::call(Producer* producer, uint64_t context, const CallEvent& event) {
-  CommSlot* comm = find_comm(context);
-  if (comm == nullptr) return {};
-  const NameId op = names.id(event.op);
-  const NcclLibrary& nccl = *comm->library.load(kRelaxed);
-  const Coverage coverage = nccl.coverage();
-  if (!event.captured && op != Names::kBroadcast && coverage.timer == TimerKind::kNccl && nccl.mask() == coverage.mask)
-      [[likely]]
-    return record_call<true>(producer, *comm, context, event, op, coverage);
-  return record_any_call(producer, *comm, context, event, op);
-}
-
-Handle Recorder::record_any_call(Producer* producer, CommSlot& comm, uint64_t context, const CallEvent& event,
-                                 NameId op) {
-  return record_call<false>(producer, comm, context, event, op, {});
 }
 
 void Recorder::mark_launch(Producer& producer, uint64_t context, const void* stream) {
@@ -202,10 +170,11 @@ uint64_t* Recorder::write_late_call(uint64_t* at, const CallHeader& header, Hand
                                     .stack = stack});
 }
 
-template <bool kUsual>
-[[gnu::always_inline]] inline Handle Recorder::record_launch(Producer& producer, CommSlot& comm, uint64_t context,
-                                                             Handle parent, const LaunchEvent& event) {
-  const bool p2p = !kUsual && event.p2p;
+Handle Recorder::launch(Producer& producer, uint64_t context, Handle parent, const LaunchEvent& event) {
+  CommSlot* found = find_comm(context);
+  if (found == nullptr) return {};
+  CommSlot& comm = *found;
+  const bool p2p = event.p2p;
   comm.used.store(true, kRelaxed);
   if (p2p && event.root_or_peer == comm.comm_rank.load(kRelaxed)) comm.guard.on_self_send();
   if (producer.group.open) comm.guard.on_group_launched();
@@ -217,8 +186,8 @@ template <bool kUsual>
   // A mask that has changed since the call may hide the rest of its group, and a Send would then seem to run alone.
   if (p2p) report(nccl.follow_mask());
   const Coverage coverage = nccl.coverage();
-  const bool called = kUsual || (owns(parent, Handle::kCall) && parent.rank() == rank);
-  const unsigned detail = kUsual ? unsigned{Handle::kNumbered} : called ? parent.detail() : 0;
+  const bool called = owns(parent, Handle::kCall) && parent.rank() == rank;
+  const unsigned detail = called ? parent.detail() : 0;
   const bool replay = (detail & Handle::kCaptured) != 0, ignored = (detail & Handle::kIgnored) != 0;
   const bool has_order = called && !replay;
   if (!has_order && (ignored || !coverage.sees_calls())) return {};
@@ -235,19 +204,15 @@ template <bool kUsual>
   const int64_t seq = (detail & Handle::kNumbered) != 0 ? kAbsent : number_launch(comm, coverage, event, flags);
   const bool copy_engine = (flags & LaunchRecord::kCopyEngine) != 0;
   if (producer.kernel_rank != rank || copy_engine) {
-    // Release: the drain reads this counter to learn which launches, and calls before them, it can see.
-    producer.kernel = counters.kernels.fetch_add(1, std::memory_order_acq_rel);
-    producer.kernel_rank = rank;
+    number_kernel(producer, rank);
     if (coverage.timer == TimerKind::kCuda && !copy_engine) marker_.name_launch(producer, comm);
   }
   if (ignored) return {};
 
   // Before ABI v5 this is the first that is heard of a call. It mostly comes on the caller's thread all the same.
   const StackSlot stack = called ? kNoStack : stacks.record(producer.stacks, producer.calls);
-  const int64_t order =
-      has_order ? parent.number_near(counters.orders.load(kRelaxed)) : counters.orders.fetch_add(1, kRelaxed);
+  const int64_t order = has_order ? static_cast<int64_t>(parent.number()) : counters.orders.fetch_add(1, kRelaxed);
   const uint64_t payload = Handle::payload(rank, 0, order);
-  Journal* journal = counters.journal.load(kRelaxed);
   uint64_t* at = has_order ? producer.calls.reserve(kWords<LaunchRecord>, Priority::kCompletion)
                            : producer.calls.reserve(kWords<CallRecord> + kWords<LaunchRecord>, Priority::kCall);
   if (at == nullptr) [[unlikely]] {
@@ -262,49 +227,21 @@ template <bool kUsual>
     const auto& call = *reinterpret_cast<const CallRecord*>(at);
     at = write_late_call(at, producer.header(head, producer.kernel, context), parent, event, stack);
     const uint32_t origin = replay ? parent.number() & INT32_MAX : stack_hash(producer, stack);
-    journal_call(journal, names, comm,
-                 {order, kAbsent, call.ticks, call.count, call.root, origin, call.op, call.dtype, replay});
+    Journal* journal = counters.journal.load(kRelaxed);
+    journal_names(journal, names, call);
+    journal_call(journal, comm, order, call, origin, replay);
   }
-  journal_launch(journal, order, producer.kernel, seq, p2p ? event.root_or_peer : -1);
-  const uint64_t head = record_head(RecordType::kLaunch, payload, flags);
-  producer.calls.publish(end_of(new (at) LaunchRecord{.header = producer.header(head, producer.kernel, context),
-                                                      .seq = seq,
-                                                      .peer = event.root_or_peer,
-                                                      .algo = names.id(event.algo),
-                                                      .proto = names.id(event.proto),
-                                                      .variant = names.id(event.variant),
-                                                      .channels = event.channels}));
-  return Handle::make(salt_, Handle::kOperation, payload);
-}
-
-Handle Recorder::launch(Producer& producer, uint64_t context, Handle parent, const LaunchEvent& event) {
-  CommSlot* comm = find_comm(context);
-  if (comm == nullptr) return {};
-  const Handle usual =
-      Handle::make(salt_, Handle::kCall, Handle::payload(comm->rank.load(kRelaxed), Handle::kNumbered, 0));
-  if ((parent.bits & ~Handle::kNumberMask) == usual.bits && !event.p2p) [[likely]]
-    return record_launch<true>(producer, *comm, context, parent, event);
-  return record_any_launch(producer, *comm, context, parent, event);
-}
-
-Handle Recorder::record_any_launch(Producer& producer, CommSlot& comm, uint64_t context, Handle parent,
-                                   const LaunchEvent& event) {
-  return record_launch<false>(producer, comm, context, parent, event);
+  return publish_launch(producer, at, context, rank, payload, event, seq, flags);
 }
 
 void Recorder::record_channel(Handle channel, uint64_t stamp, bool end) {
   Producer* producer = producers.get();
   if (producer == nullptr) return;
-  if (producer->progress.reserve(kRunWords, Priority::kProgress) != nullptr)
-    return end ? begin_run<true>(*producer, channel, stamp) : begin_run<false>(*producer, channel, stamp);
+  if (uint64_t* at = producer->progress.reserve(kRunWords, Priority::kProgress))
+    return begin_run(*producer, at, channel, stamp, end, cpu_counter);
   producer->runs[end] = {};
+  if (!end) producer->starting = Producer::kNoRun;
   ranks[channel.rank()].count_drop(false);
-}
-
-void Recorder::publish_with_time(Producer& producer, uint64_t* at, uint64_t stamp) const {
-  producer.timed_stamp = stamp;
-  *at = read_ticks(cpu_counter);
-  producer.progress.publish(at + 1);
 }
 
 Handle Recorder::transfer_start(Producer& producer, uint64_t context, Handle parent, int peer, uint8_t channel,

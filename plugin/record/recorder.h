@@ -62,11 +62,21 @@ class Recorder {
     if (producer.marked_ranks != 0) [[unlikely]]
       marker_.abandon_all(producer);
   }
-  void end_group(Producer& producer) {
+  // False where `end_group` must do it.
+  static bool try_end_group(Producer& producer) {
     if (producer.marked_ranks != 0 || producer.group.unlaunched > 0) [[unlikely]]
-      return end_unfinished_group(producer);
+      return false;
     producer.group.open = false;
+    return true;
   }
+  void end_group(Producer& producer);
+  void end_thread(Producer& producer) { marker_.abandon_all(producer); }
+  // These two are in usual_path.h. They return null, and leave the work to `call` and `launch`, unless the operation is
+  // a usual one. `describe` makes the event anew each time, so that no part of it is held before it is needed.
+  template <class Describe>
+  Handle try_usual_call(Producer& producer, uint64_t context, Describe describe);
+  template <class Describe>
+  Handle try_usual_launch(Producer& producer, uint64_t context, Handle parent, Describe describe);
   // Without a producer it only guards the job.
   Handle call(Producer* producer, uint64_t context, const CallEvent& event);
   void before_kernel(Producer& producer, uint64_t context, const void* stream) {
@@ -86,43 +96,27 @@ class Recorder {
   void identify(Producer& producer, uint64_t context, uint64_t id, int comm_rank);
   Handle launch(Producer& producer, uint64_t context, Handle parent, const LaunchEvent& event);
 
-  // Null unless `operation` is one of ours.
-  Handle channel_handle(Handle operation, unsigned channel) const {
-    if (!owns(operation, Handle::kOperation) || operation.detail() != 0 || channel >= kMaxChannels) [[unlikely]]
-      return {};
-    return operation.channel_of_operation(channel);
-  }
-
   // The commonest record by far: one more channel of the operation that the thread reported last. The caller has
   // matched the handle with the producer's `runs`, which also proves that it is ours.
   template <bool kEnd>
   static bool try_next_channel(Producer& producer, uint64_t channel, uint64_t stamp) {
-    const uint64_t low_bits = stamp ^ producer.runs[kEnd].high_bits;
-    if (low_bits >> 48 != 0) [[unlikely]]
+    const uint64_t distance = stamp - producer.runs[kEnd].base;
+    if (channel >= kMaxChannels || distance >= ChannelRecord::kReach) [[unlikely]]
       return false;
     constexpr RecordType kType = kEnd ? RecordType::kNextChannelEnd : RecordType::kNextChannelStart;
-    return producer.progress.try_push(low_bits | (uint64_t{static_cast<uint8_t>(kType)} << 8 | channel) << 48);
+    return producer.progress.try_push(record_head(kType, Handle::payload(0, channel, distance)));
   }
 
-  // A channel's start or end that begins a run. The run's handle is the operation's for a start, and that of its
-  // channel 0 for an end.
+  // A channel's start or end that begins a run. False where `record_channel` must do it.
   template <bool kEnd>
-  [[gnu::always_inline]] void begin_run(Producer& producer, Handle channel, uint64_t stamp) {
+  bool try_first_channel(Producer& producer, Handle channel, uint64_t stamp) const {
     uint64_t* at = producer.progress.try_reserve(kRunWords);
-    if (at == nullptr) [[unlikely]]
-      return record_channel(channel, stamp, kEnd);
-    producer.runs[kEnd] = {kEnd ? channel.bits & ~Handle::kDetailMask : channel.operation_of_channel().bits,
-                           stamp & ~Handle::kPayloadMask};
-    // Reading the clock is the dearest part of a callback, and tells nothing new while stamps follow closely.
-    constexpr uint64_t kCloseNs = 64 * kMicrosecond;
-    const bool timed = stamp - producer.timed_stamp - 1 >= kCloseNs;
-    constexpr RecordType kType = kEnd ? RecordType::kChannelEnd : RecordType::kChannelStart;
-    at = end_of(new (at) ChannelRecord{record_head(kType, channel.payload(), timed), stamp});
-    if (timed) [[unlikely]]
-      return publish_with_time(producer, at, stamp);
-    producer.progress.publish(at);
+    if (at == nullptr || !cpu_counter) [[unlikely]]
+      return false;
+    begin_run(producer, at, channel, stamp, kEnd, true);
+    return true;
   }
-  // The same, where the thread may need a producer or a new block first.
+  // The same, where the thread may need a producer or a new block, or the clock a call.
   void record_channel(Handle channel, uint64_t stamp, bool end);
 
   Handle transfer_start(Producer& producer, uint64_t context, Handle parent, int peer, uint8_t channel, bool send);
@@ -141,15 +135,13 @@ class Recorder {
   std::atomic<bool> uses_cuda_timer = false;
   std::atomic<int64_t> dropped_transfer_records = 0;
   BlockPool pool;
-  Producers producers{pool, [this](Producer& producer) { marker_.abandon_all(producer); }};
+  Producers producers{*this, pool};
   Names names;
   StackRecorder stacks;
   std::array<RankCounters, kMaxRanks> ranks;
   std::array<std::atomic<CommSlot*>, Context::kSlots> comms{};
 
  private:
-  static constexpr size_t kRunWords = kWords<ChannelRecord> + 1;
-
   // A call's place in its rank's trace, which its handle carries to the launch.
   struct CallNumbers {
     int64_t number;  // the order, or that of the capture
@@ -157,23 +149,36 @@ class Recorder {
     unsigned detail;
   };
 
+  static constexpr size_t kRunWords = kWords<ChannelRecord> + 1;
+
+  [[gnu::always_inline]] static void begin_run(Producer& producer, uint64_t* at, Handle channel, uint64_t stamp,
+                                               bool end, bool cpu_counter) {
+    const RecordType type = end ? RecordType::kChannelEnd : RecordType::kChannelStart;
+    auto& record = *new (at) ChannelRecord{record_head(type, channel.payload()), stamp};
+    producer.runs[end] = {channel.without_detail().bits, record.base()};
+    if (!end) producer.starting = channel.operation().bits;
+    at = end_of(&record);
+    // Reading the clock is the dearest part of a callback, and tells nothing new while stamps follow closely.
+    constexpr uint64_t kCloseNs = 64 * kMicrosecond;
+    if (stamp - producer.timed_stamp - 1 >= kCloseNs) {
+      record.head = record_head(type, channel.payload(), 1);
+      producer.timed_stamp = stamp;
+      *at++ = read_ticks(cpu_counter);
+    }
+    producer.progress.publish(at);
+  }
+
   [[gnu::cold]] void report_coverage(Coverage coverage);
-  void publish_with_time(Producer& producer, uint64_t* at, uint64_t stamp) const;
-  void end_unfinished_group(Producer& producer);
   void mark_launch(Producer& producer, uint64_t context, const void* stream);
   void mark_hand_over(Producer& producer, uint64_t context, void** handle);
-  // Each is compiled twice. With `kUsual` the compiler drops all that an eager, recorded operation does not need.
-  template <bool kUsual>
-  Handle record_call(Producer* producer, CommSlot& comm, uint64_t context, const CallEvent& event, NameId op,
-                     Coverage usual_coverage);
-  template <bool kUsual>
-  Handle record_launch(Producer& producer, CommSlot& comm, uint64_t context, Handle parent, const LaunchEvent& event);
-  [[gnu::noinline]] Handle record_any_call(Producer* producer, CommSlot& comm, uint64_t context, const CallEvent& event,
-                                           NameId op);
-  [[gnu::noinline]] Handle record_any_launch(Producer& producer, CommSlot& comm, uint64_t context, Handle parent,
-                                             const LaunchEvent& event);
   Coverage guard_job(CommSlot& comm, const CallEvent& event, bool hidden, const Producer* producer);
   CallNumbers number_call(CommSlot& comm, Coverage coverage, NameId op, bool captured, bool hidden);
+  static CallNumbers number_seen_call(CommSlot& comm, RankCounters& counters, NameId op);
+  static void note_eager_call(Producer& producer, const CommSlot& comm, unsigned rank, Journal* journal, int64_t order,
+                              const CallRecord& call);
+  void number_kernel(Producer& producer, unsigned rank);
+  Handle publish_launch(Producer& producer, uint64_t* at, uint64_t context, unsigned rank, uint64_t payload,
+                        const LaunchEvent& event, int64_t seq, uint8_t flags);
   int64_t number_launch(CommSlot& comm, Coverage coverage, const LaunchEvent& event, uint8_t& flags);
   uint64_t* write_late_call(uint64_t* at, const CallHeader& header, Handle capture, const LaunchEvent& event,
                             StackSlot stack);

@@ -28,10 +28,11 @@ enum class RecordType : uint8_t {
   // In the ring of progress.
   kChannelStart,
   kChannelEnd,
-  kNextChannelStart,
-  kNextChannelEnd,
   kTransferStart,
   kTransferEvent,
+  // These are the commonest, and a single bit takes a single instruction to set.
+  kNextChannelStart = 16,
+  kNextChannelEnd = 32,
 };
 
 // A record's first word: type 8 | extra 8 | a handle's payload 48.
@@ -107,7 +108,7 @@ struct CallRecord {
   int64_t seq;
   int32_t root;
   NameId op, dtype;
-  StackSlot stack = kNoStack;
+  StackSlot stack;
 };
 
 // NCCL has handed the operation to its background threads.
@@ -157,9 +158,13 @@ struct CoverageRecord {
   Coverage coverage;
 };
 
-// The first start or end in a run for one operation. Each further one is a single word, of type kNextChannel*, with
-// the channel as its extra and the stamp's low bits as its payload.
+// The first start or end in a run for one operation. Each further one is a single word, of type kNextChannel*. Its
+// payload has the channel as the detail, and the stamp's distance from the run's base as the number.
 struct ChannelRecord {
+  static constexpr uint64_t kReach = uint64_t{1} << 31;  // from the base: a second either way of the first stamp
+
+  uint64_t base() const { return stamp - kReach / 2; }
+
   uint64_t head;  // if the extra is 1, a word of ticks follows the record
   uint64_t stamp;
 };

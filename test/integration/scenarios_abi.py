@@ -227,6 +227,20 @@ def bad_stamps(plugin, kind):
     comm.all_reduces(2)
 
 
+def channels_far_apart(plugin, distances):
+    """Two channels work for 10 ns each. At each distance, first the earlier and then the later one is channel 0."""
+    cases = [lags for distance in distances for lags in ((0, distance), (distance, 0))]
+    comms = [plugin.comm() for _ in cases]
+    ops = [comm.enqueue(Op()) for comm in comms]
+    began = gpu_now()
+    wait_until(lambda: gpu_now() > began + max(distances) + 10)
+    for comm, op, lags in zip(comms, ops, cases):
+        for channel, lag in enumerate(lags):
+            comm.start_channel(op, channel, began + lag)
+        for channel, lag in enumerate(lags):
+            comm.end_channel(op, channel, began + lag + 10)
+
+
 def stamps_of_predecessors(plugin):
     comm, began = plugin.comm(), time.monotonic()
     comm.all_reduces(20)  # the plugin learns the GPU's clock from the quickest report, and any one may be slow

@@ -199,6 +199,12 @@ def test_one_bad_stamp_spoils_one_operation(tmp_path, kind):
     assert column(ops, "dur_ns", "untimed") == [*[(5000, None)] * 2, (None, "bad_stamps"), *[(5000, None)] * 2]
 
 
+def test_channels_may_be_further_apart_than_a_short_record_reaches(tmp_path):
+    distances = [2**30 - 1, 2**30, 2**30 + 1]
+    ops = run_scenario(scenarios.channels_far_apart, tmp_path, distances=distances).ops
+    assert column(ops, "dur_ns") == [distance + 10 for distance in distances for _ in range(2)]
+
+
 def test_stamps_from_before_the_call_are_rejected(tmp_path):
     ops = run_scenario(scenarios.stamps_of_predecessors, tmp_path, abi=6).ops
     assert column(ops[20:], "dur_ns", "untimed", "state") == [(None, "bad_stamps", "unknown")] * 20
