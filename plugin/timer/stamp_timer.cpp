@@ -50,7 +50,19 @@ void StampTimer::launch(Operation& op) {
   running_.push_back(op);
   // Keeps memory flat where operations announce channels that never report.
   Operation& oldest = *running_.front();
-  if (ended_.index - oldest.index > kFarBehind) settle(oldest);
+  if (launches_ - oldest.index > kFarBehind && is_left_behind(oldest)) settle(oldest);
+}
+
+// Only a later kernel counts: within its own, the operation may be stuck while other channels go on.
+bool StampTimer::is_left_behind(const Operation& op) {
+  const auto is_far_ahead = [&](int64_t kernel, int64_t index) {
+    return kernel > op.kernel && index - op.index > kFarBehind;
+  };
+  if (is_far_ahead(ended_.kernel, ended_.index)) return true;
+  // Where every operation has a silent channel none is known to have ended, but a channel that does report moves on.
+  if (op.clean(op.ended) == 0) return false;
+  const ChannelHistory& channel = history_of(op, std::countr_zero(op.clean(op.ended)));
+  return is_far_ahead(channel.kernel, channel.index);
 }
 
 // All events of a symmetric kernel go to its first operation, and a replay has none. False for that first one.

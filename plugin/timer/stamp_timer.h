@@ -122,6 +122,7 @@ class StampTimer final : public Timer {
 
   // stamp_timer.cpp: the stages.
   bool launch_symmetric(Operation& op);
+  bool is_left_behind(const Operation& op);
   void learn_p2p_width(const Operation& op);
   void complete(Operation& op);
   void settle(Operation& op);

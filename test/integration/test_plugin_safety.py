@@ -180,12 +180,14 @@ def test_operations_that_never_get_an_event_are_written_once_too_many_are_open(s
 @unsanitized
 def test_channels_that_never_report_cost_no_memory_and_no_pair(start_host, rounds):
     host = start_host(MAX_BYTES="4G")  # with their `pending` lines, a million pairs outgrow the default
-    sizes = [host.do("pairs 10000", "flush", "resident_kib") for _ in range(rounds)]
+    # The plugin keeps the room of its largest backlog. Frequent flushes keep that small, however busy the machine is.
+    sizes = [host.do(*("pairs 200", "flush") * 50, "resident_kib") for _ in range(rounds)]
     host.do("finalize")
     assert host.count(b',"min_dur_ns":10,') == host.count(b'{"type":"op"') == 20_000 * rounds
-    # A leak grows in every round. A backlog on a busy machine raises the peak only now and then.
+    # A leak grows in every round.
     growth_kib = sorted(after - before for before, after in zip(sizes, sizes[1:]))
     assert growth_kib[len(growth_kib) // 3] < 64, sizes
+    assert sizes[-1] - sizes[0] < 2048, sizes
 
 
 def test_ten_thousand_short_lived_threads_share_a_few_rings(start_host):
@@ -195,6 +197,13 @@ def test_ten_thousand_short_lived_threads_share_a_few_rings(start_host):
     grown = host.do(f"short_threads {number}", "finalize", "resident_kib") - before
     assert SANITIZED or grown < 4096
     assert timed_ops(host) == 100 + number
+
+
+def test_threads_that_share_a_slot_of_the_table_keep_their_own_rings(start_host):
+    number = 100 if SANITIZED else 1100  # more than the table has slots
+    host = start_host("load", f"many_threads {number}", f"many_threads {number}", "flush", BUFFER_BYTES="32M")
+    host.exit()
+    assert timed_ops(host) == 4 * number
 
 
 def test_a_thousand_communicators_twice_over(start_host):

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <barrier>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -147,6 +148,19 @@ void launch_on_new_threads(int64_t number) {
   }
 }
 
+// All are alive at once, each with a communicator of its own.
+void on_many_threads(int64_t number) {
+  std::barrier together(number);
+  std::vector<std::jthread> threads;
+  for (int64_t i = 0; i < number; ++i)
+    threads.emplace_back([&, comm = new_comm()] {
+      for (int round = 0; round < 2; ++round) {
+        all_reduces(comm, 1);
+        together.arrive_and_wait();
+      }
+    });
+}
+
 void many_comms(int64_t number) {
   std::vector<void*> comms(number);
   for (void*& comm : comms) all_reduces(comm = new_comm(), 1);
@@ -221,6 +235,7 @@ int main(int argc, char** argv) {
       {"pairs", [&] { pairs(number); }},
       {"four_threads", [&] { on_four_threads(number); }},
       {"short_threads", [&] { launch_on_new_threads(number); }},
+      {"many_threads", [&] { on_many_threads(number); }},
       {"comms", [&] { many_comms(number); }},
       {"fork", [&] { answer = fork_children(number); }},
       {"stream", [&] { stream_operations(number); }},

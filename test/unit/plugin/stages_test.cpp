@@ -26,8 +26,8 @@ struct Bench {
     op.channels = channels;
     return op;
   }
-  Operation& launch(int64_t kernel, uint8_t channels = 1) {
-    Operation& op = call(kAllReduce, channels);
+  Operation& launch(int64_t kernel, uint8_t channels = 1, NameId kind = kAllReduce) {
+    Operation& op = call(kind, channels);
     op.kernel = kernel;
     comm.timer->launch(op);
     return op;
@@ -135,6 +135,31 @@ TEST_CASE("after a send to self that NCCL does not count, no stamp is trusted") 
   StampBench bench(miscounts ? NcclBuild{5, 22809} : NcclBuild{7, 23102});
   static_cast<StampTimer&>(*bench.comm.timer).note_unseen_self_send();
   CHECK(judged(bench, {{100, 200}, {500, 600}}) == std::vector(2, miscounts ? Untimed::kAfterSelfSend : Untimed::kNo));
+}
+
+TEST_CASE("sends whose other channels never report do not pile up") {
+  StampBench bench;
+  for (int64_t kernel = 0; kernel < 3000; ++kernel) {
+    Operation& op = bench.launch(kernel, 4, Names::kSend);
+    bench.report(op, false, 100 * kernel);
+    bench.report(op, true, 100 * kernel + 10);
+  }
+  CHECK(bench.comm.timer->size() < 1500);
+  bench.finished.for_each([](const Operation& op) { CHECK((op.untimed == Untimed::kPartial && duration(op) == 10)); });
+}
+
+TEST_CASE("a stuck send stays open however much of its own kernel gets past it") {
+  StampBench bench;
+  Operation& stuck = bench.launch(0, 1, Names::kSend);
+  bench.report(stuck, false, 0, 1);
+  for (int64_t work = 0; work < 2000; ++work) {
+    Operation& op = bench.launch(0, 1, Names::kSend);
+    bench.report(op, false, 100 * work);
+    bench.report(op, true, 100 * work + 10);
+  }
+  bench.launch(1);
+  bench.pass(kSecond);
+  CHECK(bench.comm.timer->state_of(stuck) == State::kStarted);
 }
 
 TEST_CASE("an end that may be thread 0's proves nothing, until a later kernel has ended") {
