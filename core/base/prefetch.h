@@ -7,7 +7,7 @@
 namespace nccl_profiler {
 
 // The memory need not exist.
-template <size_t kBytes = 1>
+template <size_t kBytes>
 [[gnu::always_inline]] inline void prefetch(const void* first) {
   constexpr size_t kCacheLine = 64;
 #pragma GCC unroll 16

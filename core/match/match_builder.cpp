@@ -192,6 +192,7 @@ void MatchBuilder::deliver_pair(const OpenLaunch& launch, size_t index) {
   tell(match);
 }
 
+// All that it calls is inlined, but for the rare work, which is marked `noinline`.
 [[gnu::flatten]] void MatchBuilder::deliver(OpenLaunch& launch) {
   const Launch closed = launch.close();
   if (launch.has_p2p) {

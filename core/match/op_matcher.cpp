@@ -140,6 +140,7 @@ class OpMatcher::Scheduler {
     return *(state.newest = &launch);
   }
 
+  // All that it calls is inlined, but for the rare work, which is marked `noinline`.
   [[gnu::flatten]] void open_next(int rank) {
     RankState& state = ranks_[rank];
     const std::span<const Op> ops = feed_.next(rank);

@@ -19,7 +19,7 @@ int64_t rounded(int64_t ns) {
 }  // namespace
 
 void DurationHistogram::merge(DurationHistogram other) {
-  other.compact();
+  if (!other.unsorted_.empty() || other.bins_.size() > kMostExact) other.compact();
   const auto theirs = bins_.insert(bins_.end(), other.bins_.begin(), other.bins_.end());
   std::inplace_merge(bins_.begin(), theirs, bins_.end(), [](const Bin& a, const Bin& b) { return a.ns < b.ns; });
   compact();

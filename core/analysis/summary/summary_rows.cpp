@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <set>
+#include <span>
 
 #include "core/base/parallel.h"
 
@@ -136,13 +137,19 @@ void RowBuilder::finish(const std::vector<CommFamily>& families, AllToAllRows al
     }
   }
 
+  std::vector<std::vector<const OpenRow*>> alike;  // for each row of a family, its communicators' rows
   for (const CommFamily& family : families) {
-    SortedRows merged;
+    std::map<SortedRows::key_type, std::vector<const OpenRow*>> by_place;
     for (const int comm : family)
-      for (const auto& [place, open] : by_comm[comm])
-        if (const auto [found, is_new] = merged.try_emplace(place, open); !is_new) found->second.merge_comm(open);
-    for (auto& [place, open] : merged) family_rows.push_back(closed(open, hardware));
+      for (const auto& [place, open] : by_comm[comm]) by_place[place].push_back(&open);
+    for (auto& [place, rows] : by_place) alike.push_back(std::move(rows));
   }
+  std::vector<OpenRow> merged(alike.size());
+  parallel_for(alike.size(), [&](size_t at) {
+    merged[at] = *alike[at][0];
+    for (const OpenRow* open : std::span(alike[at]).subspan(1)) merged[at].merge_comm(*open);
+  });
+  for (OpenRow& open : merged) family_rows.push_back(closed(open, hardware));
 }
 
 }  // namespace nccl_profiler

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/parallel.h"
 #include "core/load/clock_alignment.h"
 #include "core/load/native/coverage.h"
 #include "core/model/call_key.h"
@@ -31,25 +32,38 @@ WriterClocks assign_clocks(Job& job, std::vector<const WriterIndex*> writers, co
   return clocks;
 }
 
+std::vector<SharedEnd> shared_ends(const TracedComm& comm, const WriterClocks& clocks) {
+  std::vector<SharedEnd> ends;
+  if (counts_replays_unevenly(comm)) return ends;
+  std::map<CallKey, SharedEnd> matched;
+  for (const TracedMember& member : comm) {
+    const int clock = clocks.at(member.writer);
+    for (const SampledOp& op : member.comm->samples) {
+      if (op.dur_ns < 0 || (is_p2p(op.op) && member.comm->p2p_ends_early)) continue;
+      const CallKey key{CallSeries::of(0, op.op, member.comm_rank(), op.peer), op.seq};
+      SharedEnd& end = matched.try_emplace(key, SharedEnd{{}, op.dur_ns, is_p2p(op.op)}).first->second;
+      end.transfer_ns = std::min(end.transfer_ns, op.dur_ns);
+      end.hosts.push_back({clock, op.end_ns, op.clock_error_ns});
+    }
+  }
+  for (auto& [key, end] : matched)
+    if (end.hosts.size() > 1) ends.push_back(std::move(end));
+  return ends;
+}
+
 std::vector<SharedEnd> shared_ends(const Job& job, const WriterGroup& group, const WriterClocks& clocks) {
   std::vector<SharedEnd> ends;
   if (job.clocks.size() < 2) return ends;
-  for (const TracedComm& comm : group.comms) {
-    if (counts_replays_unevenly(comm)) continue;
-    std::map<CallKey, SharedEnd> matched;
-    for (const TracedMember& member : comm) {
-      const int clock = clocks.at(member.writer);
-      for (const SampledOp& op : member.comm->samples) {
-        if (op.dur_ns < 0 || (is_p2p(op.op) && member.comm->p2p_ends_early)) continue;
-        const CallKey key{CallSeries::of(0, op.op, member.comm_rank(), op.peer), op.seq};
-        SharedEnd& end = matched.try_emplace(key, SharedEnd{{}, op.dur_ns, is_p2p(op.op)}).first->second;
-        end.transfer_ns = std::min(end.transfer_ns, op.dur_ns);
-        end.hosts.push_back({clock, op.end_ns, op.clock_error_ns});
-      }
-    }
-    for (auto& [key, end] : matched)
-      if (end.hosts.size() > 1) ends.push_back(std::move(end));
-  }
+  std::vector<std::vector<SharedEnd>> by_comm(group.comms.size());
+  parallel_for(by_comm.size(), [&](size_t comm) {
+    // A communicator within one host ties no clocks together.
+    const TracedComm& members = group.comms[comm];
+    const auto is_elsewhere = [&](const TracedMember& member) {
+      return clocks.at(member.writer) != clocks.at(members[0].writer);
+    };
+    if (std::ranges::any_of(members, is_elsewhere)) by_comm[comm] = shared_ends(members, clocks);
+  });
+  for (std::vector<SharedEnd>& some : by_comm) std::ranges::move(some, std::back_inserter(ends));
   return ends;
 }
 

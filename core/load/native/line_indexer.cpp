@@ -89,13 +89,19 @@ class Indexer final : public LineIndexer, TraceVisitor {
       report_damage(reader.position().line, "compressed data is damaged or cut off near here (" + cause + ")");
   }
 
-  // Most lines are finished operations of the writer before.
+  // Most lines are finished operations of the writer before. The rest is kept out of line, so that this stays small.
   [[gnu::flatten]] void take(const TextLine& line) {
     OpLineHead head;
-    if (expected_ == nullptr || !parse_op_head_of(expected_->index.src, line.text, head) ||
-        !take_unread(*expected_, head, line.text)) [[unlikely]]
+    if (expected_ == nullptr || line.cut_off || !parse_op_head_of(expected_->index.src, line.text, head)) [[unlikely]]
       return take_any(line);
     expected_->index.ranges[0].end_offset = line.end_offset;
+    if (!take_unread(*expected_, head, line.text)) [[unlikely]]
+      decode_op(line, head);
+  }
+
+  [[gnu::noinline]] void decode_op(const TextLine& line, const OpLineHead& head) {
+    line_ = &line;
+    thread_decoder().decode(line, path_, *this, &head);
   }
 
   [[gnu::noinline]] void take_any(const TextLine& line) {
@@ -106,11 +112,10 @@ class Indexer final : public LineIndexer, TraceVisitor {
     OpLineHead head;
     if (parse_op_head(line.text, head)) {
       expected_ = &writer_of(head.src);
-      if (take_unread(*expected_, head, line.text)) return;
-    } else if (first_order_ == 0 && is_only_a(kDigestBeginning, line.text)) {
-      return;
+      if (!take_unread(*expected_, head, line.text)) decode_op(line, head);
+    } else if (first_order_ != 0 || !is_only_a(kDigestBeginning, line.text)) {
+      thread_decoder().decode(line, path_, *this);
     }
-    thread_decoder().decode(line, path_, *this);
   }
 
   // Notes a line by its first keys. False if the whole line is needed now.

@@ -34,6 +34,7 @@ class TraceCursor : public OpCursor, TraceVisitor {
 
   const WriterIndex& writer() const { return *mapping_.writer; }
 
+  // All that it calls is inlined, but for the rare work, which is marked `noinline`.
   [[gnu::flatten]] void take(const TextLine& line) {
     PlainOpLine plain;
     if (!plain_parser_.parse(line.text, writer().src, plain)) [[unlikely]]

@@ -85,9 +85,10 @@ bool parse_queued_line(std::string_view text, std::string_view& src, QueuedLine&
   return scan.strip(R"(,"dur_ns":)") || scan.strip(R"(,"min_dur_ns":)");
 }
 
+inline constexpr size_t kShortestArguments = 32;
+
 // For tables of the texts of calls' arguments. It takes in only their ends and their second 16 bytes, which hold what
 // tells calls apart. A fixed number of steps costs less than a loop whose end the processor cannot foresee.
-inline constexpr size_t kShortestArguments = 32;
 [[gnu::always_inline]] inline uint64_t hash_of_arguments(std::string_view arguments) {
   using Block [[gnu::vector_size(16)]] = uint64_t;
   constexpr ptrdiff_t kBlockBytes = sizeof(Block), kEndBlocks = 8;

@@ -319,17 +319,21 @@ struct LineDecoder::Parser {
   OpLine fast_line;
   std::string damage;
 
+  // False if the line is not as the plugin writes it.
+  bool decode_op(const OpLineHead& head, TraceVisitor& visitor) {
+    if (!parse_op_line(head, fast_line)) return false;
+    if (const std::string_view cause = damage_of(fast_line); cause.empty()) {
+      visitor.on_op(head.src, fast_line);
+    } else {
+      damage = cause;
+    }
+    return true;
+  }
+
   // False if the text is not a whole JSON object.
   bool decode(std::string_view text, const std::string& file, TraceVisitor& visitor) {
     OpLineHead head;
-    if (OpLine& line = fast_line; parse_op_head(text, head) && parse_op_line(head, line)) {
-      if (const std::string_view cause = damage_of(line); cause.empty()) {
-        visitor.on_op(head.src, line);
-      } else {
-        damage = cause;
-      }
-      return true;
-    }
+    if (parse_op_head(text, head) && decode_op(head, visitor)) return true;
     if (AliveLine alive; parse_alive_line(text, head.src = {}, alive)) return visitor.on_alive(head.src, alive), true;
     if (QueuedLine queued; parse_queued_line(text, head.src = {}, queued))
       return visitor.on_queued(head.src, queued), true;
@@ -408,9 +412,9 @@ std::string& thread_buffer() {
   return buffer;
 }
 
-void LineDecoder::decode(const TextLine& line, const std::string& file, TraceVisitor& visitor) {
+void LineDecoder::decode(const TextLine& line, const std::string& file, TraceVisitor& visitor, const OpLineHead* head) {
   parser_->damage.clear();
-  if (!parser_->decode(line.text, file, visitor)) {
+  if ((head == nullptr || !parser_->decode_op(*head, visitor)) && !parser_->decode(line.text, file, visitor)) {
     // Where files were concatenated, a whole line may follow a cut-off one.
     const size_t inner = line.text.rfind(R"({"type":")");
     if (inner != 0 && inner != std::string_view::npos) parser_->decode(line.text.substr(inner), file, visitor);

@@ -9,14 +9,16 @@
 
 namespace nccl_profiler {
 
+struct OpLineHead;
+
 class LineDecoder {
  public:
   LineDecoder();
   ~LineDecoder();
 
   // Calls one of the visitor's functions, or none for a type that this release does not know.
-  // Throws InputError, naming `file`, for a newer format version.
-  void decode(const TextLine& line, const std::string& file, TraceVisitor& visitor);
+  // Throws InputError, naming `file`, for a newer format version. `head` is the line's, if that is parsed already.
+  void decode(const TextLine& line, const std::string& file, TraceVisitor& visitor, const OpLineHead* head = nullptr);
 
  private:
   struct Parser;
