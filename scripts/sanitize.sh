@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage() {
   cat <<'USAGE'
-Usage: scripts/sanitize.sh [address] [thread] [fuzz]     (default: all three)
+Usage: scripts/sanitize.sh [--build-only] [address] [thread] [fuzz]     (default: all three)
 
   address  the plugin's unit, ABI, safety and call-site tests, and the matcher's, under ASan and UBSan
   thread   its unit, safety and call-site tests, and the matcher's, under ThreadSanitizer
@@ -18,6 +18,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 pytest=${NCCL_PROFILER_CACHE:-$HOME/.cache/nccl-profiler}/tools/bin/pytest
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 cd "$root"
+build_only=false
+if [[ ${1:-} == --build-only ]]; then build_only=true && shift; fi
 
 # build NAME SANITIZERS TARGETS [CMAKE OPTION]...
 build() {
@@ -37,6 +39,7 @@ without_aslr() {
 # test_plugin NAME SANITIZERS TEST FILE...
 test_plugin() {
   build "$1" "$2" "plugin plugin-host unit-plugin unit-match" -DCMAKE_CXX_COMPILER=g++
+  if $build_only; then return; fi
   without_aslr "build/sanitize-$1/unit-plugin"
   without_aslr "build/sanitize-$1/unit-match"
   NCCL_PROFILER_BUILD=build/sanitize-$1 without_aslr "$pytest" -q -n 2 -m "not heavy" "${@:3}"
@@ -58,7 +61,11 @@ fuzz_one() {
 }
 
 fuzz() {
-  build fuzz address,undefined fuzzers -DCMAKE_CXX_COMPILER=clang++ -DNCCL_PROFILER_FUZZ=ON
+  # Optimising doubles the time to compile, which only a long run earns back.
+  local quick=(-DCMAKE_CXX_FLAGS_RELEASE="-O0 -D_GLIBCXX_ASSERTIONS")
+  if [[ -n ${FUZZ_SECONDS:-} ]]; then quick=(); fi
+  build fuzz address,undefined fuzzers -DCMAKE_CXX_COMPILER=clang++ -DNCCL_PROFILER_FUZZ=ON "${quick[@]}"
+  if $build_only; then return; fi
   export -f fuzz_one without_aslr
   find test/fuzz -name '*_fuzzer.cpp' ! -name 'callback_*' -printf '%f\n' | sed 's/_fuzzer.cpp//' |
     cat - <(printf 'callback %s\n' 1 3 4 5 6 7) | xargs -L 1 -P "$jobs" bash -c 'fuzz_one "$@"' fuzz_one

@@ -1,7 +1,7 @@
 find_package(Catch2 REQUIRED)
 if(Catch2_VERSION VERSION_LESS 3)
   add_library(catch_main STATIC catch_main.cpp)
-  target_compile_options(catch_main PRIVATE -O0)
+  target_compile_options(catch_main PRIVATE -O0 -fno-sanitize=all)
   target_link_libraries(catch_main PUBLIC Catch2::Catch2)
 else()
   add_library(catch_main INTERFACE)
