@@ -197,6 +197,8 @@ QueueGroup SequenceAligner::repair(std::vector<QueueGroup>& groups) {
       edits[at] = likeliest_edit({odd, usual, expected, is_known(groups[at]), at_end});
     }
     if (edits[at].kind != Edit::Kind::kAdded) continue;
+    // A mirrored edit may count calls that were only forecast.
+    edits[at].calls = std::min(edits[at].calls, odd.size());
     mismatches_.add(round_, mismatch_of(edits[at], has_majority, groups[0], groups[at]), {groups[0], groups[at]}, past);
     for (size_t taken = 0; taken < edits[at].calls; ++taken) {
       std::erase_if(groups[at], std::mem_fn(&CallQueue::empty));
