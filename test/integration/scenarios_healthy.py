@@ -119,7 +119,7 @@ def communicators_come_and_go(job):
     child = parent.split(0, share=True)
     for comm in (job.world, parent, child):
         comm.all_reduce(MIB)
-        wait_for_trace(job)  # before 2.32 a shared proxy thread would go on polling the freed stamps
+        wait_for_trace(job)  # or a shared thread of NCCL could go on polling the freed stamps
         job.barrier()
         comm.destroy()
     job.new_world().all_reduce(2 * MIB)

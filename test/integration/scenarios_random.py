@@ -68,7 +68,7 @@ class Program:
         if self.nodes > 1 and 22400 <= self.job.version < 22700:
             return  # with or without a plugin, two of NCCL's threads can then post the same transfer, and it hangs
         if len(self.graphs) < 3 and (not self.graphs or self.dice.random() < 0.3):
-            if self.careful:
+            if self.careful and self.job.version < 23200:
                 self.job.sync()
             call = self.dice.choice([self.collective, self.collective, self.ring, self.broadcast, self.all_to_all])
             self.graphs.append(self.job.capture(lambda: call(comm)))

@@ -21,7 +21,7 @@ PROGRAMS = int(os.environ.get("NCCL_PROFILER_TEST_PROGRAMS", 4))
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("number", range(PROGRAMS))
 def test_a_random_program_passes(run_job, nccl, number, way):
-    under_stamps = way != "cuda" and nccl.at_least("2.28") and not nccl.at_least("2.32")
+    under_stamps = way != "cuda" and nccl.at_least("2.28")
     nodes = 1 + number % 2
     args = {"seed": f"{nccl.version}-{number}", "nodes": nodes, "careful": under_stamps}
     job = run_job(random_program, ranks=4, nodes=nodes, args=args, **WAYS[way])
@@ -34,6 +34,14 @@ def test_a_random_program_passes(run_job, nccl, number, way):
 def test_the_stand_in_plays_eager_calls_between_nodes_beside_a_graph(run_job, number):
     job = run_job(random_program, ranks=4, nodes=2, args={"seed": f"2.23.4-{number}", "nodes": 2})
     assert truth.check_times(job)
+
+
+@pytest.mark.nccl("2.27")
+def test_replays_that_only_some_ranks_see_are_no_fault(run_job):
+    args = {"seed": "2.27.3-89", "nodes": 2}
+    diagnosis = run_job(random_program, ranks=4, nodes=2, args=args, env=DEFAULT_TIMER).json("doctor")
+    assert diagnosis["findings"] == []
+    assert any("CUDA graph" in warning["message"] for warning in diagnosis["warnings"])
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
