@@ -10,6 +10,7 @@ Usage: scripts/sanitize.sh [--build-only] [address] [thread] [fuzz]     (default
   thread   its unit, safety and call-site tests, and the matcher's, under ThreadSanitizer
   fuzz     every fuzzer in test/fuzz, for $FUZZ_RUNS inputs (default 1000) from the seed $FUZZ_SEED (default 1),
            or for $FUZZ_SECONDS each if that is set
+With --build-only nothing is run.
 Builds go to build/sanitize-*, and an input that fails to build/sanitize-fuzz. Run `scripts/setup.sh sanitize` first.
 USAGE
 }
