@@ -188,7 +188,8 @@ Batch::Ending RankTrace::ending_for(bool stuck) {
     synced_ns_ = timers_.now;
     return Batch::Ending::kSynced;
   }
-  return Batch::Ending::kOpen;
+  // After its last communicator a process may end at any moment, and its file must still be whole for `zstd`.
+  return tracker_.comms().empty() ? Batch::Ending::kWhole : Batch::Ending::kOpen;
 }
 
 void RankTrace::write_signs_of_life() {

@@ -136,8 +136,11 @@ def test_callbacks_may_go_on_during_exit(start_host):
     assert host.lines()[-1]["type"] == "end"
 
 
-def test_finalize_leaves_everything_on_disk_for_a_process_that_is_then_killed(start_host):
+@pytest.mark.parametrize("lingers", [False, True])
+def test_finalize_leaves_everything_on_disk_for_a_process_that_is_then_killed(start_host, lingers):
     host = start_host("load", "init", "ops 100", "finalize", COMPRESS=1)
+    size = host.files[0].stat().st_size
+    host.wait_until(lambda: not lingers or host.files[0].stat().st_size > size)
     host.kill()
     assert len(host.ops) == 100
     assert output_of("zstd", "-dc", *host.files)
