@@ -2,6 +2,8 @@
 
 import time
 
+GRID_WORK_S = 0.01  # in each step
+
 
 def grid(job, steps, delay_s, late=(), on_gpu=False, name=None):
     """Tensor groups of two ranks, and two data groups across them. Step n delays rank late[n % len(late)]."""
@@ -11,9 +13,9 @@ def grid(job, steps, delay_s, late=(), on_gpu=False, name=None):
         delayed = late and late[step % len(late)] == job.rank
         if delayed and not on_gpu:
             time.sleep(delay_s)
-        job.compute(0.005 + (delay_s if delayed and on_gpu else 0))
+        job.compute(GRID_WORK_S / 2 + (delay_s if delayed and on_gpu else 0))
         tensor.all_reduce(1 << 14)
-        job.compute(0.005)
+        job.compute(GRID_WORK_S / 2)
         data.all_reduce(1 << 16)
         job.sync()
 

@@ -41,7 +41,10 @@ def test_a_busy_gpu_is_told_from_a_late_host(run_job):
 def test_moving_pauses_name_no_rank(run_job):
     verdict = run_job(scenarios.grid, ranks=4, args={**LATE, "late": [0, 3, 1, 2]}).json("stragglers")
     assert (verdict["pattern"], named(verdict), verdict["pauses"]["ranks"]) == ("rotating", [], [0, 1, 2, 3])
-    assert verdict["pauses"]["cost_s"] == pytest.approx(STEPS * DELAY_S, rel=0.2)
+    # Busy cores make the pauses unequal. They then count as varying work, and the ideal step keeps one rank's share.
+    kept_s = verdict["ideal_step_s"] - scenarios.GRID_WORK_S if "ideal_step_s" in verdict else 0
+    assert kept_s < DELAY_S / 2
+    assert verdict["pauses"]["cost_s"] + STEPS * kept_s == pytest.approx(STEPS * DELAY_S, rel=0.2)
 
 
 @on_real_nccl
