@@ -4,6 +4,7 @@
 
 #include <map>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "core/base/parallel.h"
 #include "core/base/words.h"
@@ -56,10 +57,12 @@ struct GpuKernels {
   std::vector<const TorchKernel*> kernels;
 };
 
+using RanksByPid = std::unordered_multimap<int64_t, const Rank*>;
+
 // The job's rank that these kernels belong to, or kNoRank. The plugin's ranks need not be PyTorch's numbers unless a
 // launcher gave them, and containers repeat process ids. So a rank that agrees in both is taken first. After that comes
 // the launcher's number, then a process id that only one rank has, and then a number that a communicator gave.
-int rank_of(const Job& job, const TorchTrace& trace, int device, bool several_gpus) {
+int rank_of(const Job& job, const RanksByPid& by_pid, const TorchTrace& trace, int device, bool several_gpus) {
   const auto same_process = [&](const Rank& rank) {
     return rank.traced && rank.header.pid == trace.pid && (!several_gpus || rank.header.device == device) &&
            (trace.host.empty() || rank.header.host == trace.host);
@@ -69,8 +72,9 @@ int rank_of(const Job& job, const TorchTrace& trace, int device, bool several_gp
   const bool trusted = numbered && !several_gpus && job.rank_source != RankSource::kHostAndGpu;
   if (job.rank_source == RankSource::kLauncher && trace.rank >= 0 && !several_gpus)
     return trusted ? trace.rank : kNoRank;
-  if (std::count_if(job.ranks.begin(), job.ranks.end(), same_process) == 1)
-    return std::find_if(job.ranks.begin(), job.ranks.end(), same_process)->rank;
+  const auto [first, last] = by_pid.equal_range(trace.pid);
+  const auto is_same = [&](const auto& entry) { return same_process(*entry.second); };
+  if (std::count_if(first, last, is_same) == 1) return std::find_if(first, last, is_same)->second->rank;
   return trusted ? trace.rank : kNoRank;
 }
 
@@ -81,8 +85,10 @@ void add_moved(const IntervalSet& times, int64_t offset_ns, std::vector<Interval
 }
 
 void add_steps(const TorchTrace& trace, int64_t offset_ns, std::vector<Step>& steps) {
+  std::unordered_set<int64_t> known;
+  for (const Step& step : steps) known.insert(step.number);
   for (const Step& step : trace.steps)
-    if (std::none_of(steps.begin(), steps.end(), [&](const Step& had) { return had.number == step.number; }))
+    if (known.insert(step.number).second)
       steps.push_back({step.number, {step.time.start_ns - offset_ns, step.time.end_ns - offset_ns}});
   std::sort(steps.begin(), steps.end(), [](auto& a, auto& b) { return a.time.start_ns < b.time.start_ns; });
 }
@@ -182,6 +188,8 @@ void count_matches(Job& job, const std::vector<TorchTrace>& traces, Join& join) 
 
 Join join_with_pytorch(Job& job, const std::vector<TorchTrace>& traces) {
   Join join;
+  RanksByPid by_pid;
+  for (const Rank& rank : job.ranks) by_pid.emplace(rank.header.pid, &rank);
   std::vector<std::vector<GpuKernels>> gpus(job.ranks.size());
   for (size_t i = 0; i < traces.size(); ++i) {
     join.kernels.emplace_back(traces[i].kernels.size());
@@ -189,7 +197,7 @@ Join join_with_pytorch(Job& job, const std::vector<TorchTrace>& traces) {
     for (const TorchKernel& kernel : traces[i].kernels)
       by_device.try_emplace(kernel.device, GpuKernels{i}).first->second.kernels.push_back(&kernel);
     for (auto& [device, gpu] : by_device)
-      if (const int rank = rank_of(job, traces[i], device, by_device.size() > 1); rank >= 0)
+      if (const int rank = rank_of(job, by_pid, traces[i], device, by_device.size() > 1); rank >= 0)
         gpus[rank].push_back(std::move(gpu));
   }
   std::vector<RankJoin> by_rank(job.ranks.size());

@@ -23,6 +23,8 @@ constexpr int64_t kMostJumpNs = 5'000'000;
 constexpr int64_t kMostOverheadNs = 30'000, kDurationSlackNs = 3000;
 // A trial follows half of PyTorch's events, within these bounds. Longer ones are surer, but slower.
 constexpr int kShortestTrial = 8, kLongestTrial = 32;
+// At this fit, both the start and the duration of a typical event are within about 2 us.
+constexpr double kCloseFit = 3.5;
 
 // How much a hit that misses by `residual_ns` speaks for its offset. It is the logarithm of how much closer it is than
 // chance would put it: 3.4 for an exact hit, 2.3 at 1 us, and 0.4 at 10 us. Such figures can be added up.
@@ -42,18 +44,18 @@ class TimelineMatcher {
 
   std::vector<EventPair> match() {
     if (torch_.empty() || plugin_.empty()) return {};
-    const std::optional<SyncPoint> early = search_half(1), late = search_half(-1);
+    const std::optional<Winner> early = search_half(1), late = search_half(-1);
     if (!early && !late) return match_by_clock();
     std::vector<SyncPoint> early_hits, late_hits;
-    const double early_fit = early ? trial(*early, early->torch, 1, &early_hits).fit : 0;
-    const double late_fit = late ? trial(*late, late->torch, -1, &late_hits).fit : 0;
-    const SyncPoint sync = late && late_fit > early_fit ? *late : early.value_or(SyncPoint{});
+    const double early_fit = early ? trial(early->sync, early->sync.torch, 1, trial_length(), &early_hits).fit : 0;
+    const double late_fit = late ? trial(late->sync, late->sync.torch, -1, trial_length(), &late_hits).fit : 0;
+    const Winner winner = late && late_fit > early_fit ? *late : early.value_or(Winner{});
     const double fit = std::max(early_fit, late_fit);
-    follow(sync, 1, fit);
-    follow(sync, -1, fit);
+    const double wrong_fit = std::max(early ? early->wrong_fit : 0, late ? late->wrong_fit : 0);
+    follow(winner.sync, 1, fit, wrong_fit);
+    follow(winner.sync, -1, fit, wrong_fit);
     // Luck may favour a wrong offset for a while, but hardly the same one in both halves. If only one half vouches for
-    // it, that must fit closely, and the other half must not fit as closely at another offset.
-    constexpr double kCloseFit = 3.5;  // both the start and the duration of a typical event are within about 2 us
+    // it, that must fit closely where wrong offsets do not, and the other half must not fit as closely at another.
     const auto kept = [&](const std::vector<SyncPoint>& hits) {
       return std::count_if(hits.begin(), hits.end(), [&](SyncPoint hit) { return partners_[hit.plugin] == hit.torch; });
     };
@@ -63,10 +65,12 @@ class TimelineMatcher {
     };
     const bool confirmed = 2 * kept(early_hits) > std::ssize(early_hits) && 2 * kept(late_hits) > std::ssize(late_hits);
     const bool disputed = std::min(early_fit, late_fit) >= kCloseFit && (lost(early_hits) || lost(late_hits));
-    if (!confirmed && (fit < kCloseFit || disputed)) return {};
-    const int64_t offset_ns = offset(sync);
-    const int expected = plugin_events_between(torch_.front().time_ns - offset_ns, torch_.back().time_ns - offset_ns);
-    return 2 * std::ssize(pairs_) >= expected ? pairs_ : std::vector<EventPair>();
+    if (!confirmed && (fit < kCloseFit || wrong_fit >= kCloseFit || disputed)) return {};
+    const int expected = plugin_events_between(winner.sync, 0, static_cast<int>(torch_.size()) - 1);
+    std::vector<EventPair> pairs;
+    for (int j = 0; j < std::ssize(plugin_); ++j)
+      if (are_in_step(j, j - 1) || are_in_step(j, j + 1)) pairs.push_back(pair_of({partners_[j], j}));
+    return 2 * std::ssize(pairs) >= expected ? pairs : std::vector<EventPair>();
   }
 
  private:
@@ -74,6 +78,10 @@ class TimelineMatcher {
   struct SyncPoint {
     int torch = 0, plugin = 0;
     int64_t noise_ns = 0;  // the part of the pair's own offset that is taken for chance
+  };
+  struct Winner {
+    SyncPoint sync;
+    double wrong_fit = 0;  // the fit of the best rival in the first trial
   };
   struct Candidate {
     int plugin = -1;
@@ -91,13 +99,21 @@ class TimelineMatcher {
   int trial_length() const { return std::clamp(static_cast<int>(torch_.size() / 2), kShortestTrial, kLongestTrial); }
   bool exists(int i) const { return i >= 0 && i < std::ssize(torch_); }
 
-  int first_from(int64_t time_ns) const {
-    return static_cast<int>(
-        std::partition_point(plugin_.begin(), plugin_.end(), [&](auto& each) { return each.time_ns < time_ns; }) -
-        plugin_.begin());
+  // The plugin's first event at or after that time. It is found in doubling strides from the one at `near`, so that the
+  // cost does not grow with the job's length.
+  int first_from(int64_t time_ns, int near) const {
+    const auto is_before = [&](const TimelineEvent& each) { return each.time_ns < time_ns; };
+    const int size = static_cast<int>(plugin_.size());
+    int low = near, high = near;
+    for (int stride = 1; low > 0 && !is_before(plugin_[low]); stride *= 2) low = std::max(0, low - stride);
+    for (int stride = 1; high < size && is_before(plugin_[high]); stride *= 2) high = std::min(size, high + stride);
+    return static_cast<int>(std::partition_point(plugin_.begin() + low, plugin_.begin() + high, is_before) -
+                            plugin_.begin());
   }
-  int plugin_events_between(int64_t a_ns, int64_t b_ns) const {
-    return first_from(std::max(a_ns, b_ns) + 1) - first_from(std::min(a_ns, b_ns));
+  // How many of the plugin's events `sync` puts between PyTorch's a-th and b-th.
+  int plugin_events_between(SyncPoint sync, int a, int b) const {
+    return first_from(torch_[std::max(a, b)].time_ns - offset(sync) + 1, sync.plugin) -
+           first_from(torch_[std::min(a, b)].time_ns - offset(sync), sync.plugin);
   }
 
   bool fits(SyncPoint pair) const {
@@ -122,7 +138,7 @@ class TimelineMatcher {
     const int64_t predicted_ns = torch_[i].time_ns - offset(sync), tolerance_ns = kToleranceNs + drift(sync, i);
     Candidate best;
     double second = -1;
-    for (int j = first_from(predicted_ns - tolerance_ns);
+    for (int j = first_from(predicted_ns - tolerance_ns, sync.plugin);
          j < std::ssize(plugin_) && plugin_[j].time_ns <= predicted_ns + tolerance_ns; ++j) {
       if ((j == sync.plugin && i != sync.torch) || !fits({i, j})) continue;
       double sum = evidence(plugin_[j].time_ns - predicted_ns, tolerance_ns);
@@ -140,10 +156,10 @@ class TimelineMatcher {
     bool sound = false;  // it found enough of them
   };
 
-  // Follows `sync` through the next few of PyTorch's events after the i-th. `direction` is 1 or -1.
-  Trial trial(SyncPoint sync, int i, int direction, std::vector<SyncPoint>* found = nullptr) const {
-    const int last = std::clamp<int>(i + direction * trial_length(), 0, static_cast<int>(torch_.size()) - 1);
-    const int expected = plugin_events_between(torch_[i].time_ns - offset(sync), torch_[last].time_ns - offset(sync));
+  // Follows `sync` through the `length` events of PyTorch's after the i-th. `direction` is 1 or -1.
+  Trial trial(SyncPoint sync, int i, int direction, int length, std::vector<SyncPoint>* found = nullptr) const {
+    const int last = std::clamp<int>(i + direction * length, 0, static_cast<int>(torch_.size()) - 1);
+    const int expected = plugin_events_between(sync, i, last);
     Trial result;
     int hits = 1;
     while (i != last) {
@@ -160,26 +176,56 @@ class TimelineMatcher {
     return result;
   }
 
+  struct Contender {
+    int plugin = 0;
+    Trial trial;
+  };
+
+  // Tries each contender as the partner of PyTorch's i-th event, and puts the `best` with the most evidence first.
+  void rank_by_trial(std::vector<Contender>& contenders, size_t best, int i, int direction, int length) const {
+    for (Contender& each : contenders) each.trial = trial({i, each.plugin}, i, direction, length);
+    std::ranges::partial_sort(contenders, contenders.begin() + std::min<ptrdiff_t>(best, std::ssize(contenders)),
+                              std::greater(), [](const Contender& each) { return each.trial.evidence; });
+  }
+
   // Which of the plugin's events from `first` up to `end` is PyTorch's i-th. Its trial must have a clear lead over all
-  // others, and over the evidence `rival`.
-  std::optional<SyncPoint> search(int i, int direction, int first, int end, double rival) const {
+  // others, and over the evidence `rival`. Failing that, the best may meet again in trials of up to `longest` events.
+  std::optional<Winner> search(int i, int direction, int first, int end, double rival, int longest) const {
     constexpr double kLeastLead = 6, kLeastRatio = 1.5;  // a lead of 6 is worth about two exact hits
-    SyncPoint best_sync;
-    Trial best;
-    for (int j = first; j < end; ++j) {
-      if (!fits({i, j})) continue;
-      const Trial next = trial({i, j}, i, direction);
-      rival = std::max(rival, std::min(next.evidence, best.evidence));
-      if (next.evidence <= best.evidence) continue;
-      best = next;
-      best_sync = {i, j};
-    }
+    std::vector<Contender> contenders;
+    for (int j = first; j < end; ++j)
+      if (fits({i, j})) contenders.push_back({j});
+    if (contenders.empty()) return std::nullopt;
+    rank_by_trial(contenders, survivors(contenders), i, direction, trial_length());
+    const Trial best = contenders[0].trial, second = contenders.size() > 1 ? contenders[1].trial : Trial{};
+    rival = std::max(rival, second.evidence);
     const bool leads = best.evidence >= rival + kLeastLead && best.evidence >= rival * kLeastRatio;
-    return best.sound && leads ? std::optional(best_sync) : std::nullopt;
+    if (!best.sound || !(leads || wins_run_off(contenders, i, direction, longest))) return std::nullopt;
+    return Winner{{i, contenders[0].plugin}, second.fit};
+  }
+
+  static size_t survivors(const std::vector<Contender>& contenders) {
+    return std::min(contenders.size(), std::max<size_t>(8, contenders.size() / 8));
+  }
+
+  // Where the GPU sets the pace, steps repeat to a few microseconds, and many offsets fit closely. The true one still
+  // fits a little better. The luck of the others shrinks with the root of a trial's length, so the best are tried
+  // again, ever fewer over ever more events. The winner is left first.
+  bool wins_run_off(std::vector<Contender>& contenders, int i, int direction, int longest) const {
+    constexpr double kLeastLead = 6;  // in fit, times the root of the length
+    for (int length = trial_length(); length < longest && contenders.size() > 1;) {
+      if (contenders[0].trial.fit < kCloseFit) return false;
+      length = std::min(4 * length, longest);
+      contenders.resize(survivors(contenders));
+      rank_by_trial(contenders, survivors(contenders), i, direction, length);
+      const Trial &best = contenders[0].trial, &second = contenders[1].trial;
+      if (best.sound && best.fit >= kCloseFit && (best.fit - second.fit) * std::sqrt(length) >= kLeastLead) return true;
+    }
+    return false;
   }
 
   // Searches from one end of PyTorch's timeline. The plugin may lack an event, so others are tried, up to the middle.
-  std::optional<SyncPoint> search_half(int direction) const {
+  std::optional<Winner> search_half(int direction) const {
     constexpr int kMostProbes = 16;  // each goes through all of the plugin's events
     const int size = static_cast<int>(torch_.size());
     const int starts = std::max((size + 1) / 2 - trial_length() / 2, std::min(size, 2)),
@@ -187,20 +233,31 @@ class TimelineMatcher {
     for (int probe = 0; probe < probes; ++probe) {
       const int from_end = static_cast<int>(int64_t{probe} * starts / probes);
       const int i = direction > 0 ? from_end : size - 1 - from_end;
-      if (const auto sync = search(i, direction, 0, static_cast<int>(plugin_.size()), 0)) return sync;
+      if (const auto winner = search(i, direction, 0, static_cast<int>(plugin_.size()), 0, size / 2 - from_end))
+        return winner;
     }
     return std::nullopt;
   }
 
-  void keep(SyncPoint pair) {
-    partners_[pair.plugin] = pair.torch;
-    pairs_.push_back({torch_[pair.torch].index, plugin_[pair.plugin].index, offset(pair)});
+  void keep(SyncPoint pair) { partners_[pair.plugin] = pair.torch; }
+  EventPair pair_of(SyncPoint pair) const {
+    return {torch_[pair.torch].index, plugin_[pair.plugin].index, offset(pair)};
   }
 
-  void follow(SyncPoint sync, int direction, double usual_fit) {
+  // Whether two of the plugin's events are paired at one offset. After a jump that was not followed, a prediction may
+  // hit an event that only resembles the right one, but hardly two in a row.
+  bool are_in_step(int j, int other) const {
+    if (other < 0 || other >= std::ssize(plugin_) || partners_[j] < 0 || partners_[other] < 0) return false;
+    const SyncPoint pair = {partners_[j], j};
+    return std::abs(offset(pair) - offset({partners_[other], other})) <=
+           2 * kToleranceNs + drift(pair, partners_[other]);
+  }
+
+  void follow(SyncPoint sync, int direction, double usual_fit, double wrong_fit) {
     // These are shares of `usual_fit`. A hit that fits much worse still moves the offset, but is not kept as a pair. A
-    // jump is believed only if the events after it fit nearly as well as usual.
+    // jump is believed only if the events after it fit nearly as well as usual, and better than a wrong offset can.
     constexpr double kLeastFitOfPair = 0.4, kLeastFitOfJump = 0.75;
+    constexpr double kLeadOverWrong = 0.5;
     if (partners_[sync.plugin] < 0) keep(sync);
     for (int i = sync.torch + direction; exists(i); i += direction) {
       if (const Candidate hit = best_candidate(sync, i); hit.plugin >= 0) {
@@ -210,19 +267,22 @@ class TimelineMatcher {
         continue;
       }
       const int64_t predicted_ns = torch_[i].time_ns - offset(sync), reach_ns = kMostJumpNs + drift(sync, i);
-      const int first = first_from(predicted_ns - reach_ns), end = first_from(predicted_ns + reach_ns);
+      const int first = first_from(predicted_ns - reach_ns, sync.plugin),
+                end = first_from(predicted_ns + reach_ns, sync.plugin);
       if (first == end) continue;
       // Only times from the GPU can jump. Events without durations were timed by the host.
       if (plugin_[sync.plugin].dur_ns < 0) continue;
       // No need to search where the clocks still agree and only this one is missing.
       if (exists(i + direction) && best_candidate(sync, i + direction).plugin >= 0) continue;
-      const Trial unchanged = trial(sync, i, direction);
+      const Trial unchanged = trial(sync, i, direction, trial_length());
       if (unchanged.sound) continue;
-      const std::optional<SyncPoint> found = search(i, direction, first, end, unchanged.evidence);
+      const std::optional<Winner> found = search(i, direction, first, end, unchanged.evidence, 0);
       if (!found) continue;
       // Beside a hole in the plugin's trace the true partner is missing, and the best may be a step off.
-      const Trial jumped = trial(*found, i, direction);
-      if (jumped.fit >= kLeastFitOfJump * usual_fit && jumped.evidence >= kShortestTrial * usual_fit / 2) sync = *found;
+      const Trial jumped = trial(found->sync, i, direction, trial_length());
+      if (jumped.fit >= std::max(kLeastFitOfJump * usual_fit, wrong_fit + kLeadOverWrong) &&
+          jumped.evidence >= kShortestTrial * usual_fit / 2)
+        sync = found->sync;
     }
   }
 
@@ -232,20 +292,22 @@ class TimelineMatcher {
     constexpr int kMostEvents = 8;
     constexpr int64_t kAgreementNs = 100'000, kClearanceNs = 2'000'000;
     if (torch_.size() > kMostEvents) return {};
+    std::vector<EventPair> pairs;
     for (int i = 0; exists(i); ++i) {
       std::vector<SyncPoint> near;
-      for (int j = first_from(torch_[i].time_ns - kClearanceNs); j < first_from(torch_[i].time_ns + kClearanceNs); ++j)
+      for (int j = first_from(torch_[i].time_ns - kClearanceNs, 0); j < first_from(torch_[i].time_ns + kClearanceNs, 0);
+           ++j)
         if (fits({i, j})) near.push_back({i, j});
       if (near.size() != 1 || std::abs(offset(near[0])) > kAgreementNs) return {};
       keep(near[0]);
+      pairs.push_back(pair_of(near[0]));
     }
-    return pairs_;
+    return pairs;
   }
 
   std::vector<TimelineEvent> torch_, plugin_;
   const std::function<bool(int, int)>& can_pair_;
   std::vector<int> partners_;  // for each of the plugin's events, its position in `torch_`, or -1
-  std::vector<EventPair> pairs_;
 };
 
 }  // namespace

@@ -12,7 +12,8 @@
 // gives for its offset. There are three stages:
 //
 // 1. Search. An event of PyTorch's is tried against every event of the plugin's, by the evidence of the next few. One
-//    must win by a clear lead. This is done once in each half of PyTorch's timeline.
+//    must win by a clear lead. Where steps repeat so closely that none does, the best meet again in longer trials.
+//    This is done once in each half of PyTorch's timeline.
 // 2. Follow. From the better of the two winners, each pair predicts the next, in both directions. That tracks drift.
 //    Where the predictions keep failing, a search nearby looks for a jump of the clock.
 // 3. Check. The pairs must agree with both searches, or else fit very closely, and they must take in at least half of

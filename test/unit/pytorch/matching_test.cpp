@@ -1,6 +1,7 @@
 // Seeded runs, seen once as the plugin would and once as PyTorch would. A kernel may stay unmatched, but must never
 // get another's launch.
 #include <algorithm>
+#include <functional>
 #include <random>
 
 #include "core/load/kineto/kernel_alignment.h"
@@ -48,6 +49,16 @@ std::vector<Ran> run_program(uint64_t program, Dice& dice, int count, int64_t ji
     const int64_t start_ns = std::max(gpu_ns + 3 * kUs, host_ns + 8 * kUs);
     gpu_ns = start_ns + call.dur_ns + dice.between(0, jitter_ns);
     ran.push_back({call.op, call_ns, host_ns, {start_ns, gpu_ns}});
+  }
+  return ran;
+}
+
+// A job whose GPU sets the pace repeats itself to within a few microseconds, and the host's pauses do not show in it.
+std::vector<Ran> run_steadily(uint64_t program, Dice& dice, int count, int64_t jitter_ns) {
+  std::vector<Ran> ran = run_program(program, dice, count, 0);
+  for (int64_t late_ns = 0; Ran & each : ran) {
+    each.time.start_ns += late_ns += dice.between(0, jitter_ns);
+    each.time.end_ns += late_ns += dice.between(0, jitter_ns / 2);
   }
   return ran;
 }
@@ -106,19 +117,25 @@ Outcome join(const std::vector<Ran>& ours, const std::vector<Ran>& theirs, const
 constexpr int kSeeds = 200;
 
 // The share of kernels that were matched.
-double join_many(const Faults& faults) {
+double join_many(int seeds, const std::function<Outcome(int seed)>& join_one) {
   Outcome sum;
-  for (int seed = 0; seed < kSeeds; ++seed) {
-    Dice dice(seed + 1'000'000);
-    const std::vector<Ran> ran =
-        run_program(seed, dice, static_cast<int>(dice.between(60, 400)), dice.between(20, 300) * kUs);
-    const Outcome outcome = join(ran, ran, faults, dice);
+  for (int seed = 0; seed < seeds; ++seed) {
+    const Outcome outcome = join_one(seed);
     CAPTURE(seed, outcome.right);
     CHECK(outcome.wrong == 0);
     sum.kernels += outcome.kernels;
     sum.right += outcome.right;
   }
   return static_cast<double>(sum.right) / sum.kernels;
+}
+
+double join_many(const Faults& faults) {
+  return join_many(kSeeds, [&](int seed) {
+    Dice dice(seed + 1'000'000);
+    const std::vector<Ran> ran =
+        run_program(seed, dice, static_cast<int>(dice.between(60, 400)), dice.between(20, 300) * kUs);
+    return join(ran, ran, faults, dice);
+  });
 }
 
 TEST_CASE("a window of PyTorch's is found on a shifted, drifting clock") { CHECK(join_many({}) == 1); }
@@ -150,6 +167,38 @@ TEST_CASE("steps that repeat exactly are never taken for each other") {
     CAPTURE(seed);
     CHECK(join(ran, ran, {.untimed_percent = seed % 2 * 100}, dice).wrong == 0);
   }
+}
+
+Outcome join_steady(int seed, const Faults& faults, bool same_run = true) {
+  Dice dice(seed + 1'000'000);
+  const int count = static_cast<int>(dice.between(600, 3000));
+  const int64_t jitter_ns = dice.between(2, 8) * kUs;
+  const std::vector<Ran> ran = run_steadily(seed, dice, count, jitter_ns);
+  return join(ran, same_run ? ran : run_steadily(seed, dice, count, jitter_ns), faults, dice);
+}
+
+constexpr int kSteadySeeds = 16;  // these runs are ten times as long
+
+TEST_CASE("steps that repeat to a few microseconds are told apart over many kernels") {
+  const auto share_matched = [](const Faults& faults) {
+    return join_many(kSteadySeeds, [&](int seed) { return join_steady(seed, faults); });
+  };
+  CHECK(share_matched({}) == 1);
+  CHECK(share_matched({.untimed_percent = 30, .dropped_percent = 5, .lost = true}) > 0.9);
+}
+
+TEST_CASE("a jump of the clock in a steady job shifts no match") {
+  // In the first, a wrong step fits well after a jump. In the others, a jump puts a similar kernel in another's place.
+  for (const int seed : {46, 81, 108, 605}) {
+    const Outcome outcome = join_steady(seed, {.dropped_percent = 5, .lost = true, .jumps = true});
+    CAPTURE(seed);
+    CHECK(outcome.wrong == 0);
+    CHECK(2 * outcome.right > outcome.kernels);
+  }
+}
+
+TEST_CASE("another run of a steady program matches nothing") {
+  CHECK(join_many(kSteadySeeds, [](int seed) { return join_steady(seed, {}, /*same_run=*/false); }) == 0);
 }
 
 TEST_CASE("two ranks' windows are lined up rightly or not at all") {
