@@ -34,13 +34,13 @@ void GrowingFolder::FollowedWriter::note_sign_of_life(WriterIndex& writer, int64
 }
 
 void GrowingFolder::retire_files_except(const std::set<std::string>& listed) {
-  std::erase_if(scan_.files, [&](const auto& entry) {
+  for (auto file = scan_.files.begin(); file != scan_.files.end();) {
     // A listing can fail for a moment, as on a shared file system, so the file itself is asked too.
     std::error_code error;
-    if (listed.contains(entry.first) || std::filesystem::exists(entry.first, error) || error) return false;
-    entry.second.for_each_writer([&](const WriterIndex& part) { followed_[part.src].retire(part); });
-    return true;
-  });
+    const bool is_gone = !listed.contains(file->first) && !std::filesystem::exists(file->first, error) && !error;
+    if (is_gone) file->second.for_each_writer([&](const WriterIndex& part) { followed_[part.src].retire(part); });
+    file = is_gone ? scan_.files.erase(file) : std::next(file);
+  }
 }
 
 void GrowingFolder::order_as_first_seen(std::vector<TracedComm>& comms) {

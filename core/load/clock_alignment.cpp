@@ -19,10 +19,11 @@ int64_t quantile(std::vector<Estimate>::const_iterator first, std::vector<Estima
                  double fraction, Value value) {
   std::vector<int64_t> values;
   std::transform(first, last, std::back_inserter(values), value);
-  std::sort(values.begin(), values.end());
   // Between two values it takes the middle, so that the median time goes with the median of a falling offset too.
   const double at = fraction * static_cast<double>(values.size() - 1);
-  return std::midpoint(values[static_cast<size_t>(at)], values[static_cast<size_t>(std::ceil(at))]);
+  const auto upper = values.begin() + static_cast<ptrdiff_t>(std::ceil(at));
+  std::nth_element(values.begin(), upper, values.end());
+  return std::midpoint(at == std::ceil(at) ? *upper : *std::max_element(values.begin(), upper), *upper);
 }
 
 // Medians of stretches of time follow a drift and ignore the odd wild reading.

@@ -7,17 +7,19 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from scale import BUILD, CULPRIT, Run, median_run
+from scale import BUILD, CULPRIT, Run, measure, median_of
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "integration"))
+from kineto_files import BASE_NS, NCCL_KERNEL, KinetoFile
 from made_traces import MS, US, S, Trace, save, world
 
 CLI = BUILD / "nccl-profiler"
@@ -41,16 +43,46 @@ def simulated(options: str) -> Callable[[Path], object]:
     return lambda folder: subprocess.check_output([BUILD / "make-job", folder, *options.split()])
 
 
-def run(command: str, traces: Path) -> Run:
+def with_pytorch_traces(options: str) -> Callable[[Path], object]:
+    """Beside the job's folder, writes what PyTorch's profiler would have seen of its kernels."""
+
+    def write(folder: Path) -> None:
+        simulated(options)(folder)
+        for path in folder.iterdir():
+            header, *lines = map(json.loads, path.read_text().splitlines())
+            trace = KinetoFile(header["rank"], header["world_size"], header["pid"])
+            timed = {line["kernel"]: line for line in lines if line["type"] == "op" and "dur_ns" in line}
+            for line in timed.values():
+                name = NCCL_KERNEL.format("SendRecv" if "peer" in line else line["op"])
+                args = {"correlation": trace.launch(line["call_ns"] - BASE_NS)}
+                trace.kernel(name, line["start_ns"] - BASE_NS, line["dur_ns"], args)
+            trace.write(folder.with_name("pytorch") / f"{header['rank']}.json")
+
+    return write
+
+
+def run_once(command: str, traces: Path) -> Run:
+    """`command` is the command's name, and for `export` its format too."""
+    name, _, kind = command.partition(" ")
     output = traces.with_name("output")
     flags: dict[str, list[str | Path]] = {
-        "report": ["-o", output],
-        "export": ["--format", "perfetto", "-o", output],
+        "report": ["-o", output / "page"],
+        "export": ["--format", kind, "-o", output / kind],
+        "annotate": [traces.with_name("pytorch"), "-o", output / "copies", "--json"],
+        "compare": [traces, "--json"],
         "metrics": [],
     }
-    result = median_run([CLI, command, traces, *flags.get(command, ["--json"])], 3, limits_files=False)
-    if command == "doctor":
-        result.output = json.loads(result.output)["jobs"][0]["verdict"]
+    output.mkdir()
+    # The list of all operations would make this process large.
+    quiet = ["sh", "-c", 'exec "$@" >/dev/null', "sh"] if name == "ops" else []
+    result = measure([*quiet, CLI, name, traces, *flags.get(name, ["--json"])], limits_files=False)
+    shutil.rmtree(output)
+    if name == "doctor":
+        result.output = json.loads(result.output)["jobs"][0]["verdict"][:70]
+    elif name == "annotate":
+        result.output = "{annotated:,} matched, {uncertain:,} not".format_map(json.loads(result.output))
+    else:
+        result.output = ""
     return result
 
 
@@ -58,9 +90,8 @@ def show(label: str, write: Callable[[Path], object], commands: tuple[str, ...] 
     with folder_of(write) as traces:
         print(f"{label}, {sum(path.stat().st_size for path in traces.iterdir()) / 1e6:,.0f} MB")
         for command in commands:
-            result = run(command, traces)
-            verdict = result.output[:70] if command == "doctor" else ""
-            print(f"  {command:<11}{result.seconds:7.2f} s{result.peak_mib:7.0f} MiB  {verdict}", flush=True)
+            result = median_of(run_once(command, traces) for _ in range(3))
+            print(f"  {command:<11}{result.seconds:7.2f} s{result.peak_mib:7.0f} MiB  {result.output}", flush=True)
 
 
 def length() -> None:
@@ -70,9 +101,21 @@ def length() -> None:
 
 
 def tenfold() -> None:
-    for ranks, steps in ((128, 20), (1280, 20), (128, 200)):
-        commands = ("summary", "doctor", "stragglers", "report", "export", "top", "metrics")
-        show(f"{ranks:,} ranks, {steps} steps", simulated(f"--ranks {ranks} --steps {steps} {TRAINING}"), commands)
+    exports = [f"export {kind}" for kind in ("perfetto", "kineto", "flight-recorder")]
+    commands = ["summary", "ops", "doctor", "stragglers", "compare", "report", *exports, "annotate", "top", "metrics"]
+    with ExitStack() as stack:
+        jobs = [
+            stack.enter_context(folder_of(with_pytorch_traces(f"--ranks {ranks} --steps {steps} {TRAINING}")))
+            for ranks, steps in ((128, 20), (1280, 20), (128, 200))
+        ]
+        print("128 ranks and 20 steps, ten times the ranks, and ten times the steps")
+        for command in commands:
+            # The jobs take turns, so that a change in the machine's speed hits all alike.
+            rounds = [[run_once(command, traces) for traces in jobs] for _ in range(5)]
+            small, *larger = map(median_of, zip(*rounds, strict=True))
+            growth = "".join(f"{run.seconds:7.2f} s ({run.seconds / small.seconds:4.1f} x)" for run in larger)
+            answers = "; ".join(run.output for run in (small, *larger) if command == "annotate")
+            print(f"  {command:<23}{small.seconds:7.2f} s{growth}  {answers}", flush=True)
 
 
 def all_abort(ranks: int) -> list[Trace]:

@@ -55,13 +55,15 @@ def limit_files() -> None:
 
 def measure(command: list[str | Path], limits_files: bool = True) -> Run:
     """With `limits_files`, the process may have only 1,024 files open, and cannot raise that limit."""
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as remarks:
         began = time.monotonic()
-        process = subprocess.Popen(command, stdout=output, preexec_fn=limit_files if limits_files else None)
+        prepare = limit_files if limits_files else None
+        process = subprocess.Popen(command, stdout=output, stderr=remarks, preexec_fn=prepare)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.monotonic() - began
         if os.waitstatus_to_exitcode(status) not in (0, 1):
-            sys.exit(f"{command} failed")
+            remarks.seek(0)
+            sys.exit(f"{command} failed: {remarks.read()}")
         output.seek(0)
         return Run(seconds, usage.ru_maxrss / 1024, output.read())
 

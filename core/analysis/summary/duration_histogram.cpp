@@ -20,29 +20,31 @@ int64_t rounded(int64_t ns) {
 
 void DurationHistogram::merge(DurationHistogram other) {
   if (!other.unsorted_.empty() || other.bins_.size() > kMostExact) other.compact();
-  const auto theirs = bins_.insert(bins_.end(), other.bins_.begin(), other.bins_.end());
-  std::inplace_merge(bins_.begin(), theirs, bins_.end(), [](const Bin& a, const Bin& b) { return a.ns < b.ns; });
-  compact();
+  rounded_ |= bins_.size() + other.bins_.size() > kMostExact;
+  take_in(other.bins_);
+  if (!unsorted_.empty()) compact();
 }
 
 void DurationHistogram::compact() {
   rounded_ |= bins_.size() > kMostExact;
   std::sort(unsorted_.begin(), unsorted_.end());
-  std::vector<Bin> merged;
-  merged.reserve(bins_.size() + unsorted_.size());
-  const auto put = [&](Bin bin) {
-    if (rounded_) bin.ns = rounded(bin.ns);
-    if (merged.empty() || merged.back().ns != bin.ns) return merged.push_back(bin);
-    merged.back().count += bin.count;
-  };
-  auto bin = bins_.begin();
-  for (const int64_t ns : unsorted_) {
-    for (; bin != bins_.end() && bin->ns < ns; ++bin) put(*bin);
-    put({ns, 1});
-  }
-  std::for_each(bin, bins_.end(), put);
-  bins_.assign(merged.begin(), merged.end());
+  std::vector<Bin> added;
+  added.reserve(unsorted_.size());
+  for (const int64_t ns : unsorted_) added.push_back({ns, 1});
   unsorted_.clear();
+  take_in(added);
+}
+
+void DurationHistogram::take_in(const std::vector<Bin>& sorted) {
+  std::vector<Bin> merged(bins_.size() + sorted.size());
+  std::ranges::merge(bins_, sorted, merged.begin(), {}, &Bin::ns, &Bin::ns);
+  size_t kept = 0;
+  for (Bin bin : merged) {
+    if (rounded_) bin.ns = rounded(bin.ns);
+    if (kept > 0 && merged[kept - 1].ns == bin.ns) bin.count += merged[--kept].count;
+    merged[kept++] = bin;
+  }
+  bins_.assign(merged.begin(), merged.begin() + static_cast<ptrdiff_t>(kept));
 }
 
 int64_t DurationHistogram::percentile(int percent) {

@@ -26,12 +26,15 @@ class DurationHistogram {
   int64_t percentile(int percent);
 
  private:
-  static constexpr size_t kSmallestBatch = 256;  // spreads the cost of an allocation, and takes only 2 KB a row
+  static constexpr size_t kSmallestBatch =
+      1024;  // spares the matcher's thread all sorting in a short job, for 8 KB a row
 
   struct Bin {
     int64_t ns = 0;
     int64_t count = 0;
   };
+
+  void take_in(const std::vector<Bin>& sorted);
 
   std::vector<int64_t> unsorted_;
   std::vector<Bin> bins_;  // sorted, and all different

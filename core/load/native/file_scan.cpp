@@ -51,7 +51,7 @@ bool FileScan::read_new_lines(bool is_whole) try {
   return false;
 }
 
-void FileScan::for_each_writer(const std::function<void(const WriterIndex&)>& visit) const {
+void FileScan::for_each_writer(const std::function<void(WriterIndex&)>& visit) {
   if (indexer_) indexer_->for_each_writer(visit);
 }
 

@@ -21,7 +21,7 @@ class FileScan {
   // Reads on from where the last call stopped. A file that is no trace is left after its first lines.
   // Unless `is_whole`, a last line without its newline is kept for the next call.
   void scan(bool is_whole);
-  void for_each_writer(const std::function<void(const WriterIndex&)>& visit) const;
+  void for_each_writer(const std::function<void(WriterIndex&)>& visit);
 
  private:
   bool read_new_lines(bool is_whole);

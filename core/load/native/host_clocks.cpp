@@ -36,12 +36,17 @@ std::vector<SharedEnd> shared_ends(const TracedComm& comm, const WriterClocks& c
   std::vector<SharedEnd> ends;
   if (counts_replays_unevenly(comm)) return ends;
   std::map<CallKey, SharedEnd> matched;
+  // Members mostly sample the same calls in the same order, so the previous one's entries spare the search.
+  std::vector<decltype(matched)::iterator> previous;
   for (const TracedMember& member : comm) {
     const int clock = clocks.at(member.writer);
-    for (const SampledOp& op : member.comm->samples) {
+    previous.resize(member.comm->samples.size(), matched.end());
+    for (auto entry = previous.begin(); const SampledOp& op : member.comm->samples) {
       if (op.dur_ns < 0 || (is_p2p(op.op) && member.comm->p2p_ends_early)) continue;
       const CallKey key{CallSeries::of(0, op.op, member.comm_rank(), op.peer), op.seq};
-      SharedEnd& end = matched.try_emplace(key, SharedEnd{{}, op.dur_ns, is_p2p(op.op)}).first->second;
+      if (*entry == matched.end() || (*entry)->first != key)
+        *entry = matched.try_emplace(key, SharedEnd{{}, op.dur_ns, is_p2p(op.op)}).first;
+      SharedEnd& end = (*entry++)->second;
       end.transfer_ns = std::min(end.transfer_ns, op.dur_ns);
       end.hosts.push_back({clock, op.end_ns, op.clock_error_ns});
     }

@@ -14,8 +14,8 @@ namespace nccl_profiler {
 class KnownOps {
  public:
   struct Slot {
-    Op op;  // as make_op gave it
-    const RankMapping::Membership* membership = nullptr;
+    Op op;                                                // as make_op gave it
+    const RankMapping::Membership* membership = nullptr;  // not known yet in the first pass
     uint64_t round = 0;
     size_t size = 0;
     char arguments[256] = {};
@@ -28,21 +28,36 @@ class KnownOps {
     return *known;
   }
 
-  Slot& slot_for(std::string_view arguments) { return slots_[hash_of_arguments(arguments) >> (64 - kSlotBits)]; }
-  bool holds(const Slot& slot, std::string_view arguments) const {
-    return slot.round == round_ && std::string_view(slot.arguments, slot.size) == arguments;
+  // What is known of a plain `op` line of that writer, whose numbers are then in `plain`. Null for any other line.
+  [[gnu::always_inline]] const Slot* find(std::string_view text, std::string_view src, PlainOpLine& plain) {
+    if (!parser_.parse(text, src, plain)) [[unlikely]]
+      return nullptr;
+    const Slot& slot = slot_for(plain.arguments);
+    return slot.round == round_ && std::string_view(slot.arguments, slot.size) == plain.arguments ? &slot : nullptr;
   }
-  void remember(Slot& slot, std::string_view arguments, const Op& op, const RankMapping::Membership& membership) const {
-    if (arguments.size() > sizeof slot.arguments) return;
+
+  // `line` is the result of decoding `text` in full, and `op` that of make_op.
+  void remember(std::string_view text, std::string_view src, const OpLine& line, const Op& op,
+                const RankMapping::Membership* membership = nullptr) {
+    // Another program may have written its keys in another order, and the numbers among the arguments.
+    PlainOpLine plain;
+    if (!parser_.parse(text, src, plain) || !plain.has_numbers_of(line)) return;
+    Slot& slot = slot_for(plain.arguments);
+    if (plain.arguments.size() > sizeof slot.arguments) return;
     slot.op = op;
-    slot.membership = &membership;
+    slot.membership = membership;
     slot.round = round_;
-    slot.size = arguments.copy(slot.arguments, arguments.size());
+    slot.size = plain.arguments.copy(slot.arguments, plain.arguments.size());
   }
 
  private:
   static constexpr int kSlotBits = 8;
 
+  [[gnu::always_inline]] Slot& slot_for(std::string_view arguments) {
+    return slots_[hash_of_arguments(arguments) >> (64 - kSlotBits)];
+  }
+
+  PlainOpParser parser_;
   std::array<Slot, 1 << kSlotBits> slots_;
   uint64_t round_ = 0;
 };

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/load/native/early_ends.h"
+#include "core/load/native/known_ops.h"
 #include "core/trace/digest.h"
 #include "core/trace/read/fast_op_parser.h"
 #include "core/trace/read/line_decoder.h"
@@ -42,6 +43,7 @@ class Indexer final : public LineIndexer, TraceVisitor {
       : file_(file), first_order_(first_order), damage_(damage) {}
 
   bool read(LineReader& reader, size_t bytes, bool is_whole) override {
+    forget_known_ops();
     const bool more =
         reader.read(thread_buffer(), bytes, UINT64_MAX, is_whole, [&](const TextLine& line) { take(line); });
     end_chunk(reader);
@@ -50,6 +52,7 @@ class Indexer final : public LineIndexer, TraceVisitor {
 
   void read_segment(LineReader& reader) override {
     constexpr size_t kUsualSegmentBytes = 48 << 10;
+    forget_known_ops();
     bool ended = false;
     const auto visit = [&](const TextLine& line) {
       ended |= line.start.offset > 0 && line.text.starts_with(kDigestBeginning);
@@ -76,8 +79,8 @@ class Indexer final : public LineIndexer, TraceVisitor {
     }
   }
 
-  void for_each_writer(const std::function<void(const WriterIndex&)>& visit) const override {
-    for (const auto& [src, writer] : writers_) visit(writer.index);
+  void for_each_writer(const std::function<void(WriterIndex&)>& visit) override {
+    for (auto& [src, writer] : writers_) visit(writer.index);
   }
 
  private:
@@ -99,9 +102,24 @@ class Indexer final : public LineIndexer, TraceVisitor {
       decode_op(line, head);
   }
 
+  // Of the writer `expected_`. A short job has a third of its lines sampled, so it pays to remember their arguments.
   [[gnu::noinline]] void decode_op(const TextLine& line, const OpLineHead& head) {
     line_ = &line;
-    thread_decoder().decode(line, path_, *this, &head);
+    WriterIndex& index = expected_->index;
+    PlainOpLine plain;
+    const KnownOps::Slot* slot = known_writer_ == expected_ ? known_->find(line.text, index.src, plain) : nullptr;
+    CommIndex* comm = index.find_comm(head.key);
+    if (slot == nullptr || comm == nullptr) return thread_decoder().decode(line, path_, *this, &head);
+    current_ = expected_;
+    UnmappedOp unmapped{head.key, slot->op};
+    set_numbers(unmapped.op, plain, current_->clock_error_ns, index);
+    take_op(index, *comm, OpLine::Type::kOp, unmapped);
+  }
+
+  // They hold for one writer with one header, and only until this thread reads something else.
+  void forget_known_ops() {
+    known_ = &KnownOps::emptied();
+    known_writer_ = nullptr;
   }
 
   [[gnu::noinline]] void take_any(const TextLine& line) {
@@ -129,8 +147,9 @@ class Indexer final : public LineIndexer, TraceVisitor {
       if (writer.pending_text.size() > writer.pending_text_limit) drop_replaced_pending_text(writer);
       return true;
     }
-    const bool sampled = head.seq >= 0 && (head.seq & (comm->sample_stride - 1)) == 0;
-    if (sampled || head.order < index.finished.highest() - writer.farthest_wait || !is_brief_op(head)) return false;
+    if (comm->is_sampled(head.seq) || head.order < index.finished.highest() - writer.farthest_wait ||
+        !is_brief_op(head))
+      return false;
     index.finished.add(head.order);
     std::string_view& newer = writer.newer_op_text[comm - index.comms.data()];
     if (newer.empty()) in_chunk_.emplace_back(&writer, comm - index.comms.data());
@@ -200,6 +219,7 @@ class Indexer final : public LineIndexer, TraceVisitor {
   void on_header(std::string_view src, const HeaderLine& line) override {
     WriterIndex& index = index_of(src, line.time_ns);
     if (std::exchange(index.has_header, true)) return;
+    forget_known_ops();
     index.header = line;
     index.trusted_ends = trusted_ends(line);
   }
@@ -213,16 +233,26 @@ class Indexer final : public LineIndexer, TraceVisitor {
   }
 
   void on_op(std::string_view src, const OpLine& line) override {
-    WriterIndex& index = index_of(src, line.call_ns);
+    WriterIndex& index = writer_of(src).index;
     CommIndex& comm = comm_of(index, {.key = line.key});
     if (comm.line.comm_rank < 0) comm.line = {line.key, line.comm_rank, line.comm_size};
     const UnmappedOp unmapped{line.key, make_op(line, current_->clock_error_ns, index)};
+    if (line_ != nullptr && line.type == OpLine::Type::kOp) {
+      if (known_writer_ != current_) forget_known_ops();
+      known_writer_ = current_;
+      known_->remember(line_->text, src, line, unmapped.op);
+    }
+    take_op(index, comm, line.type, unmapped);
+  }
+
+  void take_op(WriterIndex& index, CommIndex& comm, OpLine::Type type, const UnmappedOp& unmapped) {
     const Op& op = unmapped.op;
+    index.saw_time(op.call_ns);
     if (op.has_true_start()) index.saw_time(op.end_ns());
     if (!op.stack.empty() && comm.stacks.size() < kMostStackSamples) comm.stacks.insert(op.stack);
-    if (line.type == OpLine::Type::kCapture) return index.captures.push_back(unmapped);
+    if (type == OpLine::Type::kCapture) return index.captures.push_back(unmapped);
     note_progress(index, comm, op);
-    if (line.type == OpLine::Type::kPending) return index.add_pending(unmapped);
+    if (type == OpLine::Type::kPending) return index.add_pending(unmapped);
     if (op.order > comm.last_op.order) comm.last_op = op;
     if (line_ == nullptr) return;
     if (op.order < index.finished.highest() - current_->farthest_wait) index.late_lines.emplace(op.order, unmapped);
@@ -246,13 +276,13 @@ class Indexer final : public LineIndexer, TraceVisitor {
 
   // The stride doubles as `seq` grows, so the samples stay few and evenly spread, and ranks keep the same ones.
   void sample(CommIndex& comm, const Op& op) const {
-    const bool counts = first_order_ > 0 && op.seq >= 0 && op.seq % comm.sample_stride == 0;
+    const bool counts = first_order_ > 0 && comm.is_sampled(op.seq);
     const int64_t progress = first_order_ == 0 ? op.seq : counts ? comm.sampled_of_late += comm.sample_stride : 0;
     if (progress / kSamplesPerOp >= comm.sample_stride) {
       comm.sample_stride = static_cast<int64_t>(std::bit_ceil<uint64_t>(progress / kSamplesPerOp + 1));
-      std::erase_if(comm.samples, [&](const SampledOp& sample) { return sample.seq % comm.sample_stride != 0; });
+      std::erase_if(comm.samples, [&](const SampledOp& sample) { return !comm.is_sampled(sample.seq); });
     }
-    if (op.seq < 0 || op.seq % comm.sample_stride != 0) return;
+    if (!comm.is_sampled(op.seq)) return;
     if (op.timed() && (ends_together(op.op) || (is_p2p(op.op) && comm.samples.size() < kMostP2pSamples)))
       comm.samples.push_back({op.seq, op.end_ns(), op.dur_ns, op.clock_error_ns, op.peer, op.op});
     if (op.lower_bound && ends_together(op.op))
@@ -375,6 +405,8 @@ class Indexer final : public LineIndexer, TraceVisitor {
   OpenWriter* current_ = nullptr;
   OpenWriter* expected_ = nullptr;                        // the latest whose line has taken the short cut
   std::vector<std::pair<OpenWriter*, size_t>> in_chunk_;  // those with a `newer_op_text`
+  KnownOps* known_ = nullptr;
+  const OpenWriter* known_writer_ = nullptr;  // whose operations those are
   bool damaged_ = false;
 };
 

@@ -25,7 +25,7 @@ class LineIndexer {
   virtual void skip_to(const Position& rest) = 0;
   // Brings the indices up to date with all that has been read. More may be read afterwards.
   virtual void settle(bool was_readable, int64_t read_unix_ns) = 0;
-  virtual void for_each_writer(const std::function<void(const WriterIndex&)>& visit) const = 0;
+  virtual void for_each_writer(const std::function<void(WriterIndex&)>& visit) = 0;
 };
 
 // Digests stand in for the calls before `first_order`.

@@ -117,8 +117,9 @@ int64_t typical_gpu_clock_error_ns(const WriterIndex& writer) {
     if (comm.last_op.has_true_start()) errors.push_back(comm.last_op.clock_error_ns);
   }
   std::erase(errors, 0);  // no `clock` line
-  std::ranges::sort(errors);
-  return errors.empty() ? kAbsent : errors[errors.size() / 2];
+  const auto middle = errors.begin() + std::ssize(errors) / 2;
+  std::ranges::nth_element(errors, middle);
+  return errors.empty() ? kAbsent : *middle;
 }
 
 // CUDA numbers only the GPUs that CUDA_VISIBLE_DEVICES lists, from 0.

@@ -11,13 +11,17 @@ struct Use {
 };
 
 std::vector<Use> uses_of(const RankMapping& mapping) {
-  std::vector<Use> uses;
-  for (const CommIndex& comm : mapping.writer->comms)
-    if (const RankMapping::Membership* membership = mapping.find(comm.line.key))
-      uses.push_back({&comm, membership, comm.last_op});
+  std::vector<Op> last_pending(mapping.comms.size());  // by membership
   for (const auto& [order, pending] : mapping.writer->pending)
-    for (Use& use : uses)
-      if (use.index->line.key == pending.key && order > use.last.order) use.last = pending.op;
+    if (const RankMapping::Membership* membership = mapping.find(pending.key))
+      last_pending[membership - mapping.comms.data()] = pending.op;
+  std::vector<Use> uses;
+  for (const CommIndex& comm : mapping.writer->comms) {
+    const RankMapping::Membership* membership = mapping.find(comm.line.key);
+    if (membership == nullptr) continue;
+    const Op& pending = last_pending[membership - mapping.comms.data()];
+    uses.push_back({&comm, membership, pending.order > comm.last_op.order ? pending : comm.last_op});
+  }
   return uses;
 }
 

@@ -17,6 +17,8 @@ class TraceCursor : public OpCursor, TraceVisitor {
     // Every rank holds a chunk's operations at once, so in a large job the chunks are smaller.
     constexpr size_t kBytesOfAllRanks = 64 << 20, kSmallestChunk = 16 << 10, kLargestChunk = 64 << 10;
     const size_t chunk_bytes = std::clamp(kBytesOfAllRanks / mapping_.job_ranks, kSmallestChunk, kLargestChunk);
+    constexpr size_t kUsualLineBytes = 280;  // on the low side, so that `out` seldom has to grow
+    out.reserve(chunk_bytes / kUsualLineBytes);
     const size_t before = out.size();
     out_ = &out;
     // The mapping may have changed since the last call.
@@ -30,30 +32,26 @@ class TraceCursor : public OpCursor, TraceVisitor {
   }
 
  private:
-  using ToRemember = std::pair<KnownOps::Slot*, PlainOpLine>;
-
   const WriterIndex& writer() const { return *mapping_.writer; }
 
   // All that it calls is inlined, but for the rare work, which is marked `noinline`.
   [[gnu::flatten]] void take(const TextLine& line) {
     PlainOpLine plain;
-    if (!plain_parser_.parse(line.text, writer().src, plain)) [[unlikely]]
-      return decode(line, {});
-    KnownOps::Slot& slot = known_->slot_for(plain.arguments);
-    if (plain.order < next_ || !known_->holds(slot, plain.arguments)) [[unlikely]]
-      return decode(line, {&slot, plain});
+    const KnownOps::Slot* slot = known_->find(line.text, writer().src, plain);
+    if (slot == nullptr || plain.order < next_) [[unlikely]]
+      return decode(line);
     const bool is_next = plain.order == next_;
-    Op& op = (is_next ? *out_ : early_).emplace_back(slot.op);
+    Op& op = (is_next ? *out_ : early_).emplace_back(slot->op);
     set_numbers(op, plain, clock_error_ns_, writer());
-    mapping_.map(*slot.membership, op, clock_line_);
+    mapping_.map(*slot->membership, op, clock_line_);
     note_added(is_next);
   }
 
-  [[gnu::noinline]] void decode(const TextLine& line, const ToRemember& to_remember) {
-    to_remember_ = to_remember;
+  [[gnu::noinline]] void decode(const TextLine& line) {
     if (!line.text.starts_with(R"({"type":"op")")) {
-      constexpr std::string_view kNotNeeded[] = {R"({"type":"pending")", R"({"type":"alive")", R"({"type":"net")",
-                                                 R"({"type":"queued")", kDigestBeginning};
+      constexpr std::string_view kNotNeeded[] = {R"({"type":"pending")", R"({"type":"alive")",     R"({"type":"net")",
+                                                 R"({"type":"queued")",  R"({"type":"heartbeat")", R"({"type":"comm")",
+                                                 R"({"type":"header")",  kDigestBeginning};
       for (const std::string_view beginning : kNotNeeded)
         if (is_only_a(beginning, line.text)) return;
     }
@@ -70,9 +68,7 @@ class TraceCursor : public OpCursor, TraceVisitor {
     Op op = make_op(line, clock_error_ns_, writer());
     const RankMapping::Membership* membership = mapping_.membership_of(line.key, op);
     if (membership == nullptr) return on_damage(line_->start.line, "it contradicts its `comm` line");
-    // Another program may have written its keys in another order, and these among the arguments.
-    if (const auto& [slot, plain] = to_remember_; slot != nullptr && plain.has_numbers_of(line))
-      known_->remember(*slot, plain.arguments, op, *membership);
+    known_->remember(line_->text, src, line, op, membership);
     mapping_.map(*membership, op, clock_line_);
     (op.order == next_ ? *out_ : early_).push_back(op);
     note_added(op.order == next_);
@@ -145,11 +141,9 @@ class TraceCursor : public OpCursor, TraceVisitor {
   std::vector<Op> early_;  // a heap by `order`
   IntervalSet unreadable_;
   std::vector<Op>* out_ = nullptr;
-  PlainOpParser plain_parser_;
   KnownOps* known_ = nullptr;
   HostClock::Line clock_line_;
   const TextLine* line_ = nullptr;
-  ToRemember to_remember_;  // of `line_`, if it is plain
 };
 
 }  // namespace

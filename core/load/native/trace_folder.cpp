@@ -1,7 +1,5 @@
 #include "core/load/native/trace_folder.h"
 
-#include <sys/resource.h>
-
 #include <numeric>
 
 #include "core/base/parallel.h"
@@ -29,14 +27,6 @@ void add_files(const fs::path& path, std::set<fs::path>& seen, std::set<std::str
   if (error) damage.report(path.string() + ": skipped: " + error.message() + ". Make it readable if it holds traces.");
 }
 
-// InputFile keeps up to half as many open as the limit allows.
-void allow_open_files(size_t files) {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= 2 * files) return;
-  limit.rlim_cur = std::min<rlim_t>(2 * files, limit.rlim_max);
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 }  // namespace
 
 FolderScan::FolderScan(Paths paths, FolderOptions options) : paths(std::move(paths)), options(std::move(options)) {
@@ -58,7 +48,7 @@ std::set<std::string> FolderScan::list_files() {
 }
 
 std::vector<FileScan*> FolderScan::scans_of(const std::set<std::string>& names) {
-  allow_open_files(names.size());
+  InputFile::make_room_for(names.size());
   std::vector<FileScan*> scans;
   scans.reserve(names.size());
   for (const std::string& name : names) scans.push_back(&files.try_emplace(name, name, damage).first->second);
@@ -116,17 +106,19 @@ void FolderScan::scan(const std::set<std::string>& names, bool are_whole) {
     if (options.progress) options.progress(static_cast<double>(++done) / static_cast<double>(scans.size()));
   });
   if (!are_whole) endings_.clear();  // they would keep files open that have been deleted
+  const bool is_last_scan = are_whole && options.latest_calls == 0;
   // Open cursors point to the entries, so those are emptied and not erased.
   for (auto& [src, writer] : writers) writer = {};
-  for (const auto& [name, file] : files) {
+  for (auto& [name, file] : files) {
     const auto holds_it = [&, &name = name](const fs::path& folder) { return name.starts_with(folder.string() + '/'); };
     const bool is_doubtful = std::ranges::any_of(options.doubtful, holds_it);
-    file.for_each_writer([&](const WriterIndex& part) {
+    file.for_each_writer([&](WriterIndex& part) {
       WriterIndex& writer = writers[part.src];
-      writer.merge(part);
+      is_last_scan ? writer.absorb(part) : writer.merge(part);
       writer.damaged |= is_doubtful;
     });
   }
+  if (is_last_scan) files.clear();
 }
 
 std::vector<HeaderLine> first_headers(const Paths& paths) {
@@ -157,7 +149,6 @@ TraceFolder::TraceFolder(const fs::path& path, const std::set<std::string>& file
 void TraceFolder::read(const std::set<std::string>& files) {
   scan_.plan_to_read_ends(files);
   scan_.scan(files, /*are_whole=*/true);
-  if (scan_.options.latest_calls == 0) scan_.files.clear();
   jobs_ = build_jobs();
   scan_.options.progress = {};
   // These are lined up by rules that need all their calls.

@@ -202,6 +202,14 @@ void WriterIndex::merge(const WriterIndex& other) {
   last_ns = std::max(last_ns, other.last_ns);
 }
 
+void WriterIndex::absorb(WriterIndex& other) {
+  if (comms.empty()) {
+    comms.swap(other.comms);
+    std::swap(comm_places, other.comm_places);
+  }
+  merge(other);
+}
+
 void WriterIndex::settle() {
   if (first_ns > last_ns) first_ns = last_ns = 0;
   finished.add({0, unread.calls});

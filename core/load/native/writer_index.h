@@ -45,7 +45,7 @@ struct SampledOp {
 struct CommIndex {
   CommLine line;
   int64_t closed_ns = kAbsent;
-  int64_t sample_stride = 1;
+  int64_t sample_stride = 1;       // a power of two
   int64_t sampled_of_late = 0;     // counts in place of `seq` where the first calls are not read
   std::vector<SampledOp> samples;  // those whose `seq` is a multiple of the stride
   std::vector<Op> long_ops;        // the last few that ran for 0.1 s or more
@@ -55,6 +55,7 @@ struct CommIndex {
   Op newest_queued;                // of those in `queued` lines
   bool p2p_ends_early = false;     // it has run groups of sends and receives, and their lines do not mark the ends
 
+  bool is_sampled(int64_t seq) const { return seq >= 0 && (seq & (sample_stride - 1)) == 0; }
   bool has_only_lower_bound(const Op& op) const { return op.lower_bound || (p2p_ends_early && is_p2p(op.op)); }
 };
 
@@ -137,6 +138,8 @@ struct WriterIndex {
   void add_dump(const DumpLine& dump);
   // Takes in what another file holds of the same writer.
   void merge(const WriterIndex& other);
+  // The same for an index that is no longer needed, whose bulk is then moved instead of copied.
+  void absorb(WriterIndex& other);
   // After the last merge.
   void settle();
 };

@@ -109,6 +109,17 @@ bool parse_alive_line(std::string_view text, std::string_view& src, AliveLine& l
   return scan.skip("}") && scan.ok() && scan.rest().empty() && !src.empty() && line.every_ns <= kLongestDuration;
 }
 
+bool parse_heartbeat_line(std::string_view text, std::string_view& src, HeartbeatLine& line) {
+  Scanner scan(text);
+  if (!scan.skip(R"({"type":"heartbeat")")) return false;
+  scan.word(R"(,"src":")", src);
+  scan.number(R"(,"time_ns":)", line.time_ns);
+  scan.number(R"(,"unix_ns":)", line.unix_ns);
+  scan.number(R"(,"calls":)", line.calls);
+  scan.number(R"(,"oldest_queued":)", line.oldest_queued);
+  return scan.skip("}") && scan.ok() && scan.rest().empty() && !src.empty();
+}
+
 bool parse_queued_line(std::string_view text, std::string_view& src, QueuedLine& line) {
   Scanner scan(text);
   if (!scan.skip(R"({"type":"queued")")) return false;

@@ -31,6 +31,7 @@ bool parse_op_line(const OpLineHead& head, OpLine& line);
 
 // The same short cut for the other lines that a trace has many of.
 bool parse_alive_line(std::string_view text, std::string_view& src, AliveLine& line);
+bool parse_heartbeat_line(std::string_view text, std::string_view& src, HeartbeatLine& line);
 bool parse_queued_line(std::string_view text, std::string_view& src, QueuedLine& line);
 
 [[gnu::always_inline]] inline bool scan_order_and_seq(Scanner& scan, int64_t& order, int64_t& seq) {

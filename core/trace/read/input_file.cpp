@@ -26,6 +26,20 @@ bool may_keep_one_more() {
 ReadError::ReadError(const std::string& path, int code)
     : InputError(path + ": " + strerror(code) + ". Give a regular file that you may read."), code(code) {}
 
+void InputFile::make_room_for(size_t files) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  if (limit.rlim_cur < 2 * files) {
+    limit.rlim_cur = std::min<rlim_t>(2 * files, limit.rlim_max);
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
+  // Linux doubles its table of descriptors as it fills. Where there are threads, each doubling stops all opens for
+  // milliseconds. Taking one high descriptor now grows the table in one go.
+  constexpr size_t kOtherDescriptors = 64;
+  const size_t highest = std::min<size_t>(files, limit.rlim_cur / 2) + kOtherDescriptors;
+  if (const int high = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, static_cast<int>(highest)); high >= 0) ::close(high);
+}
+
 // `use` returns a negative number where it fails.
 template <typename Use>
 auto InputFile::with_descriptor(Use use) {

@@ -23,6 +23,9 @@ class InputFile {
   explicit InputFile(std::string path) : path_(std::move(path)) {}
   ~InputFile() { close(); }
 
+  // Prepares the process to keep this many open, and raises its limit if need be.
+  static void make_room_for(size_t files);
+
   // Fills `out` unless the file ends first. Both are thread-safe, and throw ReadError.
   size_t read(uint64_t offset, char* out, size_t size);
   uint64_t size();

@@ -335,6 +335,8 @@ struct LineDecoder::Parser {
     OpLineHead head;
     if (parse_op_head(text, head) && decode_op(head, visitor)) return true;
     if (AliveLine alive; parse_alive_line(text, head.src = {}, alive)) return visitor.on_alive(head.src, alive), true;
+    if (HeartbeatLine beat; parse_heartbeat_line(text, head.src = {}, beat))
+      return visitor.on_heartbeat(head.src, beat), true;
     if (QueuedLine queued; parse_queued_line(text, head.src = {}, queued))
       return visitor.on_queued(head.src, queued), true;
     simdjson::dom::object object;

@@ -30,6 +30,9 @@ std::string decoded(std::string text) {
     void on_queued(std::string_view src, const QueuedLine& line) override {
       Encoder(std::string(src)).append(out, line);
     }
+    void on_heartbeat(std::string_view src, const HeartbeatLine& line) override {
+      Encoder(std::string(src)).append(out, line);
+    }
     void on_damage(int64_t, std::string_view) override { out = "damaged"; }
   } echo;
   const size_t size = text.size();
@@ -105,6 +108,21 @@ TEST_CASE("so does the short cut for queued lines") {
     const std::string text = whole.substr(0, whole.size() - 1), padded = text + std::string(kLinePadding, '7');
     std::string_view src;
     REQUIRE(parse_queued_line({padded.data(), text.size()}, src, line));
+    REQUIRE(decoded(text) == whole);
+    check_spoilt_copies(text, random);
+  }
+}
+
+TEST_CASE("so does the short cut for heartbeats") {
+  std::mt19937_64 random(1);
+  for (int i = 0; i < 1000; ++i) {
+    const OpLine numbers = random_op(random);
+    HeartbeatLine line{false, numbers.call_ns, numbers.start_ns, numbers.count, kAbsent, numbers.seq};
+    std::string whole;
+    Encoder("0a1b2c3d4e").append(whole, line);
+    const std::string text = whole.substr(0, whole.size() - 1), padded = text + std::string(kLinePadding, '7');
+    std::string_view src;
+    REQUIRE(parse_heartbeat_line({padded.data(), text.size()}, src, line));
     REQUIRE(decoded(text) == whole);
     check_spoilt_copies(text, random);
   }
