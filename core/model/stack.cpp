@@ -33,7 +33,7 @@ class StackTable {
     // Nodes may have the same program in different folders.
     std::string place = facts.own_frames.empty() ? fmt::format("{} {}", facts.pass, facts.torch_call) : "";
     for (const Frame* frame : facts.own_frames) place += line_text(*frame) + '\n';
-    facts.place = places_.try_emplace(place, places_.size() + 1).first->second;
+    facts.place = number_of(place);
     const auto id = static_cast<uint32_t>(ids_.size() + 1);
     facts_[id] = new StackFacts(std::move(facts));
     return ids_[std::move(key)] = id;
@@ -43,10 +43,17 @@ class StackTable {
   const StackFacts& facts(uint32_t id) const { return *facts_[id]; }
 
  private:
+  // It follows from the text, and not from which thread came first, because analyses break ties by it.
+  uint32_t number_of(const std::string& place) {
+    auto number = static_cast<uint32_t>(std::hash<std::string>()(place));
+    while (number == 0 || places_.try_emplace(number, place).first->second != place) ++number;
+    return number;
+  }
+
   std::mutex mutex_;
   std::set<Frame> frames_;
   std::map<std::tuple<std::vector<const Frame*>, std::string, bool>, uint32_t> ids_;
-  std::map<std::string, uint32_t> places_;
+  std::map<uint32_t, std::string> places_;
   std::array<const StackFacts*, 1 << 20> facts_;  // only the entries in use take memory
 };
 

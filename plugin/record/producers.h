@@ -74,9 +74,10 @@ struct Producer {
   }
 
   Recorder& recorder;
-  uint64_t starting = kNoRun;  // the handle of the operation whose run of starts is open
-  std::array<Run, 2> runs;     // of starts and of ends
-  uint64_t timed_stamp = 0;    // the latest that came with a reading of the clock
+  // The handle of the operation whose run of starts is open. It follows from `runs`, but each channel's start needs it.
+  uint64_t starting = kNoRun;
+  std::array<Run, 2> runs;   // of starts and of ends
+  uint64_t timed_stamp = 0;  // the latest that came with a reading of the clock
   Group group;
   uint32_t kernel = 0;
   uint8_t kernel_rank = UINT8_MAX;  // whose launch `kernel` is, once the current one has a number
@@ -92,7 +93,7 @@ struct Producer {
 
   std::atomic<bool> taken = true;
   Producer* next = nullptr;
-  // The drain thread's.
+  // The drain thread's. It knows a handle only by its payload.
   std::array<Run, 2> drained_runs;
   int64_t drained_time_ns = 0;
 };

@@ -107,6 +107,17 @@ def test_blames_no_wrong_rank_whatever_the_traces_lack(tmp_path, options, patter
     assert (verdict["pattern"], named(verdict), verdict["slow_links"]) == (pattern, ranks, [])
 
 
+def test_the_answer_does_not_depend_on_which_file_is_read_first(tmp_path):
+    make_job(tmp_path, ranks=32, pipeline=4, steps=150, call_sites=1, straggler=5, lost=3)
+    expected = cli_json("stragglers", tmp_path)
+    files = {int(path.name.split("-")[1]): path for path in tmp_path.iterdir()}
+    for first in (8, 16, 24):
+        files = {
+            rank: path.rename(tmp_path / f"{(rank - first) % 32:02}-{first}.jsonl") for rank, path in files.items()
+        }
+        assert cli_json("stragglers", tmp_path) == expected
+
+
 def test_without_gpu_times_it_says_that_it_cannot_tell(tmp_path):
     make_job(tmp_path, straggler=1, delay_on="gpu", level="calls")
     verdict = cli_json("stragglers", tmp_path)
