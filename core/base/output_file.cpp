@@ -101,9 +101,13 @@ void OutputFolder::refuse(const fs::path& name, int error) const { fail(path_ / 
 
 int OutputFolder::open_for_appending(const fs::path& name) const {
   const fs::path file = draft_ / name;
-  std::error_code ignored;
-  if (name.has_parent_path()) fs::create_directories(file.parent_path(), ignored);
-  const int descriptor = open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  const auto open_it = [&] { return open(file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666); };
+  int descriptor = open_it();
+  if (descriptor < 0 && errno == ENOENT && name.has_parent_path()) {
+    std::error_code ignored;
+    fs::create_directories(file.parent_path(), ignored);
+    descriptor = open_it();
+  }
   if (descriptor < 0) refuse(name, errno);
   return descriptor;
 }

@@ -48,7 +48,7 @@ std::string dict(std::initializer_list<std::pair<std::string_view, std::string>>
 class RecorderExport : public MatchSink {
  public:
   RecorderExport(const Job& job, const ExportSelection& selection, const OutputFolder& out)
-      : job_(job), buffers_(out), groups_(group_texts(job)) {
+      : job_(job), buffers_(out, job.ranks.size()), groups_(group_texts(job)) {
     // Two communicators may be one group to PyTorch, and their calls are counted apart here.
     std::map<std::pair<std::string, std::string>, int> uses;
     for (GroupText& group : groups_)

@@ -2,6 +2,7 @@
 // turn. Opening a file for each such piece would be slow, and a job may have more ranks than a process may open files.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 
 #include "core/base/output_file.h"
@@ -10,7 +11,8 @@ namespace nccl_profiler {
 
 class FolderBuffers {
  public:
-  explicit FolderBuffers(const OutputFolder& folder) : folder_(folder) {}
+  FolderBuffers(const OutputFolder& folder, size_t ranks)
+      : folder_(folder), most_held_(std::max(kLeastInAll, ranks * kPerRank)) {}
 
   // Returns the file's number.
   size_t add(std::string name) {
@@ -19,12 +21,14 @@ class FolderBuffers {
   }
 
   void write(size_t file, std::string_view bytes) {
-    // The first is large enough that opening the file costs little beside writing it. The second bounds the memory.
-    constexpr size_t kMostPerFile = 256 << 10, kMostInAll = 64 << 20;
     files_[file].unwritten += bytes;
     held_ += bytes.size();
     if (files_[file].unwritten.size() > kMostPerFile) flush(files_[file]);
-    if (held_ > kMostInAll) flush();
+    if (held_ <= most_held_) return;
+    // This frees at least half, and spares the files that get little an open for every few bytes.
+    const size_t least_bytes = held_ / files_.size() / 2;
+    for (File& each : files_)
+      if (each.unwritten.size() >= least_bytes) flush(each);
   }
 
   void flush() {
@@ -32,6 +36,10 @@ class FolderBuffers {
   }
 
  private:
+  static constexpr size_t kMostPerFile = 256 << 10;  // beside writing this much, opening the file costs little
+  // The memory grows with the ranks. Otherwise the pieces would shrink, and the opens grow with the ranks squared.
+  static constexpr size_t kLeastInAll = 64 << 20, kPerRank = 64 << 10;
+
   struct File {
     std::string name, unwritten;
   };
@@ -43,6 +51,7 @@ class FolderBuffers {
   }
 
   const OutputFolder& folder_;
+  size_t most_held_;
   std::deque<File> files_;
   size_t held_ = 0;
 };

@@ -2,7 +2,7 @@
 // of which describes a track or an event on one.
 #pragma once
 
-#include <map>
+#include <unordered_map>
 #include <variant>
 
 #include "core/base/output_file.h"
@@ -41,10 +41,13 @@ class PerfettoWriter {
  private:
   enum EventType { kBegin = 1, kEnd = 2, kInstant = 3, kCounter = 4 };  // as Perfetto numbers them
 
+  struct TextHash : std::hash<std::string_view> {
+    using is_transparent = void;  // a view can be looked up without a copy
+  };
   // Text is written once and then named by number.
   struct Dictionary {
     uint32_t field = 0;  // its number in Perfetto's message InternedData
-    std::map<std::string, uint64_t, std::less<>> numbers;
+    std::unordered_map<std::string, uint64_t, TextHash, std::equal_to<>> numbers;
   };
 
   uint64_t intern(Dictionary& dictionary, std::string_view text);

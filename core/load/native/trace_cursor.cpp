@@ -17,8 +17,6 @@ class TraceCursor : public OpCursor, TraceVisitor {
     // Every rank holds a chunk's operations at once, so in a large job the chunks are smaller.
     constexpr size_t kBytesOfAllRanks = 64 << 20, kSmallestChunk = 16 << 10, kLargestChunk = 64 << 10;
     const size_t chunk_bytes = std::clamp(kBytesOfAllRanks / mapping_.job_ranks, kSmallestChunk, kLargestChunk);
-    constexpr size_t kUsualLineBytes = 280;  // on the low side, so that `out` seldom has to grow
-    out.reserve(chunk_bytes / kUsualLineBytes);
     const size_t before = out.size();
     out_ = &out;
     // The mapping may have changed since the last call.
