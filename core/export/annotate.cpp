@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 
 #include "core/base/parallel.h"
 #include "core/export/kernel_facts.h"
@@ -17,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kPieceBytes = 1 << 20;  // files are read and written in pieces, since they may not fit in memory
+constexpr size_t kPieceBytes = 64 << 10;  // files are read and written in pieces, since they may not fit in memory
 
 // Keeps the launches that have a kernel in PyTorch's traces.
 class LaunchCollector : public MatchSink {
@@ -74,6 +75,30 @@ class TraceCopy {
   const OutputFolder& folder_;
   fs::path name_;
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+};
+
+// Gives a file's bytes in portions of any size. A trace has many small events, and a read for each would be slow.
+class BufferedSource {
+ public:
+  explicit BufferedSource(const fs::path& file) : source_(file.string()) {}
+
+  // Fewer bytes only where the file ends. They are valid until the next call.
+  std::string_view take(size_t bytes) {
+    if (buffer_.size() - used_ < bytes) {
+      buffer_.erase(0, std::exchange(used_, 0));
+      const size_t kept = buffer_.size();
+      buffer_.resize(std::max(bytes, kept + kPieceBytes));
+      buffer_.resize(kept + source_.read(buffer_.data() + kept, buffer_.size() - kept));
+    }
+    const std::string_view taken = std::string_view(buffer_).substr(used_, bytes);
+    used_ += taken.size();
+    return taken;
+  }
+
+ private:
+  ByteSource source_;
+  std::string buffer_;
+  size_t used_ = 0;
 };
 
 // Adds the members of `object` after the last one of the object in `text` that ends before `end`.
@@ -141,12 +166,11 @@ fs::path name_of_copy(const fs::path& file, const fs::path& root) {
 void copy_trace(const TorchTrace& trace, TraceCopy& copy, const std::function<std::string(size_t)>& args_of) {
   std::map<int64_t, size_t> by_offset;
   for (size_t i = 0; i < trace.kernels.size(); ++i) by_offset[trace.kernels[i].file_offset] = i;
-  ByteSource source(trace.file.string());
-  std::string piece;
+  BufferedSource source(trace.file);
+  std::string_view piece;
   int64_t position = 0;
   const auto read = [&](int64_t most) {
-    piece.resize(most);
-    piece.resize(source.read(piece.data(), piece.size()));
+    piece = source.take(most);
     position += std::ssize(piece);
     return std::ssize(piece) == most;
   };
@@ -159,7 +183,7 @@ void copy_trace(const TorchTrace& trace, TraceCopy& copy, const std::function<st
     }
     if (!read(trace.kernels[index].file_length) || !piece.ends_with('}')) refuse_as_changed(trace.file);
     try {
-      copy.write(with_args(piece, args));
+      copy.write(with_args(std::string(piece), args));
     } catch (const JsonScanner::Error&) {
       refuse_as_changed(trace.file);
     }

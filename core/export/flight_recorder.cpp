@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include <map>
+#include <memory>
 
 #include "core/base/words.h"
 #include "core/export/export.h"
@@ -48,7 +49,7 @@ std::string dict(std::initializer_list<std::pair<std::string_view, std::string>>
 class RecorderExport : public MatchSink {
  public:
   RecorderExport(const Job& job, const ExportSelection& selection, const OutputFolder& out)
-      : job_(job), buffers_(out, job.ranks.size()), groups_(group_texts(job)) {
+      : job_(job), buffers_(out, job.ranks.size()), groups_(group_texts(job)), members_(job.comms.size()) {
     // Two communicators may be one group to PyTorch, and their calls are counted apart here.
     std::map<std::pair<std::string, std::string>, int> uses;
     for (GroupText& group : groups_)
@@ -83,23 +84,29 @@ class RecorderExport : public MatchSink {
     for (auto& [rank, dump] : dumps_) {
       for (const int comm : job_.ranks[rank].comms)
         if (!groups_[comm].ranks.empty()) group_of_comm(dump, comm);
-      std::string config;
+      using namespace pickle;
+      buffers_.write(dump.buffer, fmt::format("{}{}{}", kCloseList, text("pg_config"), kOpenDict));
       for (const auto& [name, group] : dump.groups) {
-        config += pickle::text(name) + pickle::dict({{"name", pickle::text(name)},
-                                                     {"desc", pickle::text(group.description)},
-                                                     {"ranks", pickle::text(group.ranks)}});
+        buffers_.write(
+            dump.buffer,
+            text(name) + dict({{"name", text(name)}, {"desc", text(group.description)}, {"ranks", *group.ranks}}));
       }
-      buffers_.write(dump.buffer,
-                     fmt::format("{}{}{}{}{}{}{}", pickle::kCloseList, pickle::text("pg_config"), pickle::kOpenDict,
-                                 config, pickle::kCloseDict, pickle::kCloseDict, pickle::kStop));
+      buffers_.write(dump.buffer, fmt::format("{}{}{}", kCloseDict, kCloseDict, kStop));
+      buffers_.flush(dump.buffer);
     }
-    buffers_.flush();
     return result_;
   }
 
  private:
+  // Every dump lists all members of its groups. With many ranks that is most of the output, so each list is made once.
+  using MemberList = std::shared_ptr<const std::string>;
+  static MemberList member_list(const std::vector<int>& ranks) {
+    return std::make_shared<std::string>(pickle::text(fmt::format("{}", ranks)));
+  }
+
   struct RecorderGroup {
-    std::string description, ranks;
+    std::string description;
+    MemberList ranks;
     int64_t id = 0, calls = 0;
   };
   using NamedGroup = std::pair<const std::string, RecorderGroup>;
@@ -111,14 +118,16 @@ class RecorderExport : public MatchSink {
   };
 
   static NamedGroup& group_named(RankDump& dump, const std::string& name, std::string_view description,
-                                 const std::function<std::vector<int>()>& members) {
+                                 const std::function<MemberList()>& members) {
     const auto [entry, added] = dump.groups.try_emplace(name);
-    if (added) entry->second = {printable(description), fmt::format("{}", members()), std::ssize(dump.groups) - 1};
+    if (added) entry->second = {printable(description), members(), std::ssize(dump.groups) - 1};
     return *entry;
   }
 
-  NamedGroup& group_of_comm(RankDump& dump, int comm) const {
-    return group_named(dump, groups_[comm].name, groups_[comm].description, [&] { return ranks_of(job_.comms[comm]); });
+  NamedGroup& group_of_comm(RankDump& dump, int comm) {
+    return group_named(dump, groups_[comm].name, groups_[comm].description, [&] {
+      return members_[comm] ? members_[comm] : members_[comm] = member_list(ranks_of(job_.comms[comm]));
+    });
   }
 
   bool add_collective(RankDump& dump, const Op& op) {
@@ -134,9 +143,7 @@ class RecorderExport : public MatchSink {
     if (src < 0 || dst < 0 || op.seq < 0) return false;
     const GroupText& comm = groups_[op.comm];
     const std::string name = fmt::format("{} {}->{}", comm.name, src, dst);
-    const std::function<std::vector<int>()> members = [&] {
-      return std::vector{std::min(src, dst), std::max(src, dst)};
-    };
+    const auto members = [&] { return member_list({std::min(src, dst), std::max(src, dst)}); };
     const std::string_view description = comm.description;
     const NamedGroup& group = group_named(dump, name, description, members);
     const int own = op.rank == std::min(src, dst) ? 0 : 1;
@@ -196,7 +203,8 @@ class RecorderExport : public MatchSink {
   const Job& job_;
   FolderBuffers buffers_;
   std::vector<GroupText> groups_;
-  std::map<int, RankDump> dumps_;  // by rank
+  std::vector<MemberList> members_;  // by communicator
+  std::map<int, RankDump> dumps_;    // by rank
   ExportResult result_;
 };
 

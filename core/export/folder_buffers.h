@@ -31,6 +31,7 @@ class FolderBuffers {
       if (each.unwritten.size() >= least_bytes) flush(each);
   }
 
+  void flush(size_t file) { flush(files_[file]); }
   void flush() {
     for (File& file : files_) flush(file);
   }

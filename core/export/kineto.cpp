@@ -70,7 +70,11 @@ std::string file_name_part(std::string_view text, std::string_view otherwise) {
 class KinetoExport : public MatchSink {
  public:
   KinetoExport(const Job& job, const ExportSelection& selection, const OutputFolder& out)
-      : job_(job), selection_(selection), buffers_(out, job.ranks.size()), groups_(group_texts(job)), runs_(job.comms.size()) {}
+      : job_(job),
+        selection_(selection),
+        buffers_(out, job.ranks.size()),
+        groups_(group_texts(job)),
+        runs_(job.comms.size()) {}
 
   void on_launch(const Launch& launch) override {
     if (!selection_.has_rank(launch.rank)) return;
