@@ -23,6 +23,8 @@ from kineto_files import BASE_NS, NCCL_KERNEL, KinetoFile
 from made_traces import MS, US, S, Trace, save, world
 
 CLI = BUILD / "nccl-profiler"
+EXPORTS = [f"export {kind}" for kind in ("perfetto", "kineto", "flight-recorder")]
+COMMANDS = ["summary", "ops", "doctor", "stragglers", "compare", "report", *EXPORTS, "annotate", "top", "metrics"]
 TRAINING = f"--tensor 8 --pipeline 4 --clock-skew-ms 50 --tells-endings 1 --fault stopped_host --fault-rank {CULPRIT}"
 
 
@@ -100,22 +102,30 @@ def length() -> None:
         show(f"{ranks:,} ranks, {steps} steps", simulated(options), ("doctor", "top", "metrics"))
 
 
-def tenfold() -> None:
-    exports = [f"export {kind}" for kind in ("perfetto", "kineto", "flight-recorder")]
-    commands = ["summary", "ops", "doctor", "stragglers", "compare", "report", *exports, "annotate", "top", "metrics"]
+def show_growth(label: str, sizes: list[tuple[int, int]], rounds: int) -> None:
+    """Times every command on jobs of these ranks and steps, against the first."""
     with ExitStack() as stack:
         jobs = [
             stack.enter_context(folder_of(with_pytorch_traces(f"--ranks {ranks} --steps {steps} {TRAINING}")))
-            for ranks, steps in ((128, 20), (1280, 20), (128, 200))
+            for ranks, steps in sizes
         ]
-        print("128 ranks and 20 steps, ten times the ranks, and ten times the steps")
-        for command in commands:
+        print(label)
+        for command in COMMANDS:
             # The jobs take turns, so that a change in the machine's speed hits all alike.
-            rounds = [[run_once(command, traces) for traces in jobs] for _ in range(5)]
-            small, *larger = map(median_of, zip(*rounds, strict=True))
+            runs = [[run_once(command, traces) for traces in jobs] for _ in range(rounds)]
+            small, *larger = map(median_of, zip(*runs, strict=True))
             growth = "".join(f"{run.seconds:7.2f} s ({run.seconds / small.seconds:4.1f} x)" for run in larger)
             answers = "; ".join(run.output for run in (small, *larger) if command == "annotate")
             print(f"  {command:<23}{small.seconds:7.2f} s{growth}  {answers}", flush=True)
+
+
+def tenfold() -> None:
+    label = "128 ranks and 20 steps, ten times the ranks, and ten times the steps"
+    show_growth(label, [(128, 20), (1280, 20), (128, 200)], rounds=5)
+
+
+def largest() -> None:
+    show_growth("1,024 ranks and 5 steps, and ten times the ranks", [(1024, 5), (10_240, 5)], rounds=3)
 
 
 def all_abort(ranks: int) -> list[Trace]:
@@ -180,7 +190,7 @@ def slow_storage() -> None:
 
 
 def main() -> None:
-    sections = {"length": length, "tenfold": tenfold, "shapes": shapes, "storage": slow_storage}
+    sections = {"length": length, "tenfold": tenfold, "largest": largest, "shapes": shapes, "storage": slow_storage}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=sections, help="one section; `length` needs 22 GB of disk")
     for name in parser.parse_args().only or sections:
