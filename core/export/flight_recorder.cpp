@@ -98,7 +98,7 @@ class RecorderExport : public MatchSink {
   }
 
  private:
-  // Every dump lists all members of its groups. With many ranks that is most of the output, so each list is made once.
+  // Every dump lists all members of its groups. With many ranks that is much of the output, so each list is made once.
   using MemberList = std::shared_ptr<const std::string>;
   static MemberList member_list(const std::vector<int>& ranks) {
     return std::make_shared<std::string>(pickle::text(fmt::format("{}", ranks)));

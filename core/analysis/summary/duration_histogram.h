@@ -26,8 +26,8 @@ class DurationHistogram {
   int64_t percentile(int percent);
 
  private:
-  static constexpr size_t kSmallestBatch =
-      1024;  // spares the matcher's thread all sorting in a short job, for 8 KB a row
+  // This takes 8 KB a row, and spares the matcher's thread all sorting in a short job.
+  static constexpr size_t kSmallestBatch = 1024;
 
   struct Bin {
     int64_t ns = 0;
