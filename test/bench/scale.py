@@ -73,10 +73,6 @@ def median_of(runs: Iterable[Run]) -> Run:
     return by_time[len(by_time) // 2]
 
 
-def median_run(command: list[str | Path], repeats: int, limits_files: bool = True) -> Run:
-    return median_of(measure(command, limits_files) for _ in range(repeats))
-
-
 def median_runs(commands: dict[str, list[str | Path]], repeats: int) -> dict[str, Run]:
     """The commands take turns, so that a change in the machine's speed hits all alike."""
     rounds = [{name: measure(command) for name, command in commands.items()} for _ in range(repeats)]

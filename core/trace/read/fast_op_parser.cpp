@@ -53,6 +53,17 @@ size_t read_call(std::string_view text, OpLine& line) {
   return size;
 }
 
+// Reads the keys with which a sign of life begins. False if the line is of another type, or names no writer.
+template <size_t N>
+bool scan_type_and_time(Scanner& scan, const char (&beginning)[N], std::string_view& src, int64_t& time_ns) {
+  if (!scan.skip(beginning)) return false;
+  scan.word(R"(,"src":")", src);
+  scan.number(R"(,"time_ns":)", time_ns);
+  return !src.empty();
+}
+
+bool scan_end(Scanner& scan) { return scan.skip("}") && scan.ok() && scan.rest().empty(); }
+
 }  // namespace
 
 bool parse_op_head(std::string_view text, OpLineHead& head) {
@@ -102,29 +113,23 @@ bool parse_op_line(const OpLineHead& head, OpLine& line) {
 
 bool parse_alive_line(std::string_view text, std::string_view& src, AliveLine& line) {
   Scanner scan(text);
-  if (!scan.skip(R"({"type":"alive")")) return false;
-  scan.word(R"(,"src":")", src);
-  scan.number(R"(,"time_ns":)", line.time_ns);
+  if (!scan_type_and_time(scan, R"({"type":"alive")", src, line.time_ns)) return false;
   scan.number(R"(,"every_ns":)", line.every_ns);
-  return scan.skip("}") && scan.ok() && scan.rest().empty() && !src.empty() && line.every_ns <= kLongestDuration;
+  return scan_end(scan) && line.every_ns <= kLongestDuration;
 }
 
 bool parse_heartbeat_line(std::string_view text, std::string_view& src, HeartbeatLine& line) {
   Scanner scan(text);
-  if (!scan.skip(R"({"type":"heartbeat")")) return false;
-  scan.word(R"(,"src":")", src);
-  scan.number(R"(,"time_ns":)", line.time_ns);
+  if (!scan_type_and_time(scan, R"({"type":"heartbeat")", src, line.time_ns)) return false;
   scan.number(R"(,"unix_ns":)", line.unix_ns);
   scan.number(R"(,"calls":)", line.calls);
   scan.number(R"(,"oldest_queued":)", line.oldest_queued);
-  return scan.skip("}") && scan.ok() && scan.rest().empty() && !src.empty();
+  return scan_end(scan);
 }
 
 bool parse_queued_line(std::string_view text, std::string_view& src, QueuedLine& line) {
   Scanner scan(text);
-  if (!scan.skip(R"({"type":"queued")")) return false;
-  scan.word(R"(,"src":")", src);
-  scan.number(R"(,"time_ns":)", line.time_ns);
+  if (!scan_type_and_time(scan, R"({"type":"queued")", src, line.time_ns)) return false;
   line.newest.clear();
   for (bool more = scan.skip(R"(,"newest":[)"); more; more = scan.ok() && scan.skip(",")) {
     BriefCall& call = line.newest.emplace_back();
@@ -149,7 +154,7 @@ bool parse_queued_line(std::string_view text, std::string_view& src, QueuedLine&
     call.op = op;
     call.dtype = dtype;
   }
-  return !line.newest.empty() && scan.skip("]}") && scan.ok() && scan.rest().empty() && !src.empty();
+  return !line.newest.empty() && scan.skip("]") && scan_end(scan);
 }
 
 }  // namespace nccl_profiler

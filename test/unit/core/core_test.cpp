@@ -98,18 +98,23 @@ TEST_CASE("the short cut reads every op and pending line of the encoder, and agr
   }
 }
 
+template <typename Line>
+void check_short_cut(bool (*parse)(std::string_view, std::string_view&, Line&), Line line, std::mt19937_64& random) {
+  std::string whole;
+  Encoder("0a1b2c3d4e").append(whole, line);
+  const std::string text = whole.substr(0, whole.size() - 1), padded = text + std::string(kLinePadding, '7');
+  std::string_view src;
+  REQUIRE(parse({padded.data(), text.size()}, src, line));
+  REQUIRE(decoded(text) == whole);
+  check_spoilt_copies(text, random);
+}
+
 TEST_CASE("so does the short cut for queued lines") {
   std::mt19937_64 random(1);
   for (int i = 0; i < 1000; ++i) {
     QueuedLine line{.time_ns = i};
     for (int call = 0; call <= i % 3; ++call) line.newest.push_back(brief_call(random_op(random)));
-    std::string whole;
-    Encoder("0a1b2c3d4e").append(whole, line);
-    const std::string text = whole.substr(0, whole.size() - 1), padded = text + std::string(kLinePadding, '7');
-    std::string_view src;
-    REQUIRE(parse_queued_line({padded.data(), text.size()}, src, line));
-    REQUIRE(decoded(text) == whole);
-    check_spoilt_copies(text, random);
+    check_short_cut(parse_queued_line, line, random);
   }
 }
 
@@ -117,14 +122,8 @@ TEST_CASE("so does the short cut for heartbeats") {
   std::mt19937_64 random(1);
   for (int i = 0; i < 1000; ++i) {
     const OpLine numbers = random_op(random);
-    HeartbeatLine line{false, numbers.call_ns, numbers.start_ns, numbers.count, kAbsent, numbers.seq};
-    std::string whole;
-    Encoder("0a1b2c3d4e").append(whole, line);
-    const std::string text = whole.substr(0, whole.size() - 1), padded = text + std::string(kLinePadding, '7');
-    std::string_view src;
-    REQUIRE(parse_heartbeat_line({padded.data(), text.size()}, src, line));
-    REQUIRE(decoded(text) == whole);
-    check_spoilt_copies(text, random);
+    const HeartbeatLine line{false, numbers.call_ns, numbers.start_ns, numbers.count, kAbsent, numbers.seq};
+    check_short_cut(parse_heartbeat_line, line, random);
   }
 }
 
