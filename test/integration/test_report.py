@@ -9,6 +9,7 @@ import pytest
 import scenarios_stragglers as scenarios
 from browser import Browser
 from harness import cli_json, run_cli, trace_files
+from made_traces import MS, save, world
 from simulated import make_job
 
 HOSTILE = "</script><b>"
@@ -127,8 +128,10 @@ def test_a_real_jobs_page_equals_the_command_line(run_job, browser, tmp_path):
         assert all(shows(shown[heading], value) for heading, value in expected.items()), (shown, expected)
 
     assert browser.hover("#heat-map .surface", 0.9, 0.6)[""] == "Rank 2 · node0 · GPU 2"
-    waiter = browser.hover("#moments .surface", 0.5, 0.88)
-    assert (waiter[""], waiter["Members"]) == ("AllReduce on rank 3", "2\N{EN DASH}3")
+    # How many lanes each track has depends on the run, so the pointer goes down through all of them.
+    tips = [browser.hover("#moments .surface", 0.5, down / 20) for down in range(1, 20)]
+    waiter = {tip.get(""): tip for tip in tips}["AllReduce on rank 3"]
+    assert waiter["Members"] == "2\N{EN DASH}3"
     assert waiter["Count"] == f"16,384 {TIMES} float32"
     assert waiter["Communicator"] == f"{HOSTILE}[2-3]"
     assert waiter["Waiting"].endswith("for rank 2")
@@ -140,6 +143,33 @@ def test_a_real_jobs_page_equals_the_command_line(run_job, browser, tmp_path):
     assert [text for text in browser.texts("b") if HOSTILE in text or not text] == []
     assert browser.evaluate("document.scripts.length") == 3
     assert_clean(browser, page)
+
+
+@heavy
+def test_only_kernels_that_overlap_get_a_second_lane(browser, tmp_path):
+    heights = []
+    for second_start_ms in (30, 10, 22):  # after the first call's kernel, before it, and during it
+        traces = world(2)
+        for trace in traces:
+            trace.comm(2, trace.comms[1]["comm_rank"], 2).op(
+                1, "AllReduce", 4096, 20 * MS, 5 * MS, call_ns=trace.clock(0)
+            )
+            trace.op(2, "AllReduce", 4096, second_start_ms * MS, 5 * MS).beat(40 * MS, "end")
+        browser.open(write_report(save(tmp_path / str(second_start_ms), traces), tmp_path))
+        heights.append(browser.evaluate("document.querySelector('#moments .surface').getBBox().height"))
+    assert heights[0] == heights[1] < heights[2]
+
+
+@heavy
+def test_a_bar_says_when_its_place_in_time_is_in_doubt(browser, tmp_path):
+    traces = world(2)
+    for trace, error_ns in zip(traces, (273 * MS, 30_000)):
+        trace.add("clock", time_ns=trace.clock(0), gpu_ns=0, error_ns=error_ns)
+        trace.op(1, "AllReduce", 4096, 300 * MS, 5 * MS).beat(400 * MS, "end")
+    browser.open(write_report(save(tmp_path / "traces", traces), tmp_path))
+    doubtful, sure = (browser.hover("#moments .surface", 0.5, down) for down in (0.25, 0.75))
+    assert (doubtful[""], doubtful["Start"]) == ("AllReduce on rank 0", "may be off by 273.0 ms")
+    assert (sure[""], sure.get("Start")) == ("AllReduce on rank 1", None)
 
 
 @heavy

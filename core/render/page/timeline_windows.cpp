@@ -96,6 +96,7 @@ TimelineWindows::TimelineOp TimelineWindows::bar_of(const Launch& launch, const 
           .wait_ns = shared ? std::min(static_cast<int64_t>(static_cast<double>(op.wait_ns) / op.share), op.dur_ns)
                             : op.wait_ns,
           .algbw_gbs = match == op.match ? gbs : 0,
+          .clock_error_ns = op.clock_error_ns,
           .comm = op.comm,
           .peer_or_root = is_p2p(op.op) ? op.peer : op.root,
           // The longest wait of a launch is not always this operation's own.
@@ -241,7 +242,9 @@ void TimelineWindows::write_op(JsonWriter& json, const TimelineOp& op, StringTab
   for (const Name name : {op.op, op.dtype, op.algo, op.proto, op.untimed})
     json.value(string_index(strings, name.text()));
   json.value(string_index(strings, state_name(op.state))).value(op.lower_bound ? 1 : 0);
-  json.value(string_index(strings, site_text(op.op, op.stack))).end();
+  json.value(string_index(strings, site_text(op.op, op.stack)));
+  known(op.start_ns == kAbsent ? -1 : op.clock_error_ns);
+  json.end();
 }
 
 // Also ends the window's object.
@@ -293,10 +296,11 @@ void TimelineWindows::write_fields(JsonWriter& json, const StragglerVerdict& ver
   if (hang == diagnosis.findings.end())
     write_snapshots(json.object().field("kind", "end"), plan_snapshots({}, -1), strings);
   json.end().field("moment_words", strings);
-  json.field("moment_keys", std::vector<std::string_view>{
-                                "call", "start", "duration",   "wait",       "seq",         "count", "bytes", "comm",
-                                "peer", "root",  "waited_for", "kernel_ops", "algbw",       "busbw", "op",    "dtype",
-                                "algo", "proto", "untimed",    "state",      "lower_bound", "site"});
+  json.field("moment_keys",
+             std::vector<std::string_view>{"call",    "start", "duration",    "wait",  "seq",        "count",
+                                           "bytes",   "comm",  "peer",        "root",  "waited_for", "kernel_ops",
+                                           "algbw",   "busbw", "op",          "dtype", "algo",       "proto",
+                                           "untimed", "state", "lower_bound", "site",  "clock_error"});
 }
 
 }  // namespace nccl_profiler

@@ -32,7 +32,7 @@ class TimelineWindows : public MatchSink {
   struct TimelineOp {
     int64_t match, seq, count, bytes, call_ns, start_ns, dur_ns, wait_ns;
     float algbw_gbs;  // of the whole collective or pair; 0 if unknown
-    int32_t comm, peer_or_root, waited_for;
+    int32_t clock_error_ns, comm, peer_or_root, waited_for;
     Stack stack;
     Name op, dtype, algo, proto, untimed;
     uint16_t kernel_ops;

@@ -8,6 +8,8 @@
 const MOST_LANES = 4;
 // At the end of the job, the first view holds this many operations of a typical rank. Their bars have room for a name.
 const FIRST_VIEW_OPS = 24;
+// From this error of its GPU's clock on, a bar's tip says that the bar may be in the wrong place.
+const DOUBTFUL_START_NS = 1e6;
 let chosenMoment = 0;
 
 function momentLabel({kind, rank, delay, time}) {
@@ -36,9 +38,12 @@ function layOutTrack({rank, last, ops: encoded}) {
   const ops = all.filter((op) => !op.queued || !running || blamed.get(rank) === "fault");
   // What waits in the queue cannot start before the operations ahead of it have ended.
   const lastEnd = d3.max(ops, (op) => (op.stuck ? undefined : op.to));
+  for (const op of ops)
+    if (op.queued) op.from = Math.max(op.from, lastEnd ?? op.from);
+  // They come in the order of their launches, and kernels on different streams can start in another.
+  ops.sort((one, other) => one.from - other.from);
   const laneEnds = [];
   for (const op of ops) {
-    if (op.queued) op.from = Math.max(op.from, lastEnd ?? op.from);
     const free = laneEnds.findIndex((end) => end <= op.from);
     op.lane = free >= 0 ? free : Math.min(laneEnds.length, MOST_LANES - 1);
     laneEnds[op.lane] = op.to;
@@ -69,6 +74,7 @@ function describeOperation(op, rank) {
       known("Size", op.bytes, bytesText),
       known("Algorithm", op.algo, () => algorithmText(op)),
       op.kernel_ops > 1 && ["Kernel", `shared by ${counted(op.kernel_ops, "operation")}`],
+      op.clock_error >= DOUBTFUL_START_NS && ["Start", `may be off by ${durationText(op.clock_error)}`],
       op.stuck             ? ["Stuck for", durationText(op.to - op.from)]
           : op.lower_bound ? ["On the GPU", `at least ${durationText(op.duration)}`]
           : op.untimed     ? ["No GPU time", data.untimed_labels[op.untimed] ?? op.untimed]
