@@ -1,8 +1,11 @@
 """`stragglers` says what the step could be, and prices each cause. test/unit/stragglers checks the prices."""
 
+import itertools
+
 import pytest
 import scenarios_stragglers as scenarios
 from harness import cli_json, run_cli, true_ends
+from made_traces import MS, US, save, world
 from simulated import make_job
 
 PIPELINE = {"ranks": 16, "tensor": 2, "pipeline": 4, "microbatches": 8, "compute_us": 3000, "steps": 20}
@@ -59,6 +62,67 @@ def test_what_cannot_be_replayed_gets_no_price(tmp_path, options, reason):
     assert (verdict["causes"], verdict.keys() & {"ideal_step_s", "lost_share"}) == ([], set())
     assert "cannot be told" in verdict["step_message"]
     assert reason in verdict["step_message"]
+
+
+def made_grid(folder, misplaced=None, steps=10, late_steps=10, last_call_late_ms=0):
+    """Steps of 10 ms, to the first of which rank 2 adds 40. `misplaced` is a start shown late: (rank, call, ms)."""
+    traces = world(4)
+    for rank, trace in enumerate(traces):
+        trace.comm(2 + rank // 2, rank % 2, 2).comm(4 + rank % 2, rank // 2, 2)
+        for step in range(steps):
+            begin_ms, late_ms = 10 * step + 40 * min(step, late_steps), 40 * (step < late_steps)
+            end_ms = 10 + late_ms + (last_call_late_ms if step == steps - 1 and rank % 2 == 1 else 0)
+            tensor = (2 + rank // 2, 5 + late_ms * (rank == 2), 5 + late_ms * (rank >= 2))
+            data = (4 + rank % 2, end_ms if rank >= 2 else 10, end_ms)
+            for comm, start_ms, met_ms in (tensor, data):
+                start = (begin_ms + start_ms) * MS
+                off = misplaced[2] * MS if misplaced and misplaced[:2] == (rank, trace.calls) else 0
+                trace.add("clock", time_ns=trace.clock(start + off), gpu_ns=start, error_ns=off + 2 * US)
+                duration, call_ns = (met_ms - start_ms) * MS + 10 * US, trace.clock(start - US)
+                trace.op(comm, "AllReduce", 4096, start + off, duration, stream=0, call_ns=call_ns)
+        trace.beat((begin_ms + 200) * MS, "end")
+    return save(folder, traces)
+
+
+def gain_ms(verdict):
+    assert "ideal_step_s" in verdict, verdict["step_message"]
+    return 1000 * (verdict["step_s"] - verdict["ideal_step_s"])
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_a_first_start_that_was_placed_late_leaves_the_price(tmp_path, rank):
+    """On a busy host the first stamps are seen late, and the plugin has no others yet to place them by."""
+    for call, off_ms in itertools.product((0, 1), (0, 3, 8, 24, 60, 140)):
+        verdict = cli_json("stragglers", made_grid(tmp_path / f"{call}-{off_ms}", misplaced=(rank, call, off_ms)))
+        if rank == 0 and off_ms > 50 and "cannot be told" in verdict["step_message"]:
+            continue  # the steps themselves are cut wrongly
+        # Outside the replay, rank 0's starts bound the nine steps, and rank 2's show each of its delays.
+        doubt_ms = {0: off_ms, 2: max(off_ms, 40)}.get(rank, 0) / 9
+        assert gain_ms(verdict) == pytest.approx(40, abs=0.5 + doubt_ms), (call, off_ms)
+        assert verdict["causes"][0]["ranks"] == [2]
+
+
+@pytest.mark.parametrize("rank", [0, 1, 3])
+def test_a_correction_of_the_clock_is_not_taken_for_overlap(tmp_path, rank):
+    verdict = cli_json("stragglers", made_grid(tmp_path, misplaced=(rank, 15, 8)))
+    assert (gain_ms(verdict), verdict["replayed_steps"]) == (pytest.approx(40, rel=0.05), 9)
+
+
+def test_first_steps_that_hold_pauses_are_not_skipped(tmp_path):
+    verdict = cli_json("stragglers", made_grid(tmp_path, misplaced=(1, 6, 8), late_steps=5))
+    assert "a replay of the job" in verdict["step_message"]
+    assert gain_ms(verdict) == pytest.approx(4 * 40 / 9, rel=0.05)
+
+
+def test_a_rank_that_was_late_only_in_the_skipped_steps_keeps_its_cost(tmp_path):
+    verdict = cli_json("stragglers", made_grid(tmp_path, misplaced=(1, 40, 400), steps=3000, late_steps=12))
+    assert f"a replay of the last {verdict['replayed_steps']:,} steps" in verdict["step_message"]
+    (straggler,) = verdict["stragglers"]
+    assert (straggler["rank"], straggler["cost_s"]) == (2, pytest.approx(11 * 0.04, rel=0.1))
+
+
+def test_a_partner_that_is_late_for_the_last_call_is_replayed_too(tmp_path):
+    assert gain_ms(cli_json("stragglers", made_grid(tmp_path, last_call_late_ms=20))) == pytest.approx(40, rel=0.05)
 
 
 def test_a_slow_link_is_narrowed_to_its_rank_at_the_default_level(tmp_path):

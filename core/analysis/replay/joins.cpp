@@ -79,6 +79,7 @@ class JoinFinder {
   explicit JoinFinder(LaunchGraph& graph) : graph_(graph), candidates_(list_candidates(graph)) {}
 
   Sign find_sign(std::span<const int32_t> place, size_t slot) {
+    place = without_misplaced(place);
     if (runs_beside(place, slot)) return Sign::kClearOverlap;
     if (is_called_after(place, slot)) return Sign::kClearJoin;
     if (was_ready_earlier(place, slot)) return Sign::kClearOverlap;
@@ -101,6 +102,14 @@ class JoinFinder {
   }
 
  private:
+  // In a short job, one such sample would be more than the stray share. The result is valid until the next call.
+  std::span<const int32_t> without_misplaced(std::span<const int32_t> place) {
+    trusted_.clear();
+    std::ranges::remove_copy_if(place, std::back_inserter(trusted_),
+                                [&](int32_t at) { return graph_.nodes[at].misplaced; });
+    return trusted_.empty() ? place : trusted_;
+  }
+
   // A join also holds for all that was ahead of it.
   bool would_add(int32_t node, size_t slot) const {
     const int32_t candidate = candidates_[node][slot];
@@ -217,6 +226,7 @@ class JoinFinder {
 
   LaunchGraph& graph_;
   std::vector<Candidates> candidates_;
+  std::vector<int32_t> trusted_;
   std::vector<PartialSlope::Sample> samples_;
 };
 

@@ -33,6 +33,7 @@ void find_queues(LaunchGraph& graph, const LaunchGraph::Run& run) {
       if (other == kNoNode || !graph.ends_before(other, at)) continue;
       if (node.ahead == kNoNode || graph.end_ns(other) > graph.end_ns(node.ahead)) node.ahead = other;
     }
+    node.misplaced = node.ahead != kNoNode && graph.seems_to_overlap(node.ahead, at);
     node.queued = node.ahead != kNoNode && start_ns - graph.end_ns(node.ahead) < kQueuedWithinNs;
     if (node.queued) node.queue_ns = static_cast<float>(start_ns - graph.end_ns(node.ahead));
     // A launch that was called earlier and was not yet ready belongs to other work, such as a stream that loads data.

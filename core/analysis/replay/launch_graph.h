@@ -28,9 +28,10 @@ struct LaunchNode {
   // Earlier launches of its rank.
   int32_t ahead = kNoNode, last_ready = kNoNode;
   std::array<int32_t, 2> joins = {kNoNode, kNoNode};
-  float queue_ns = 0;     // from the end of the launch ahead to its start, if it was queued
-  bool queued = false;    // it started as soon as the launch ahead had ended, so it may have been ready long before
-  bool measured = false;  // it lies in a step that counts
+  float queue_ns = 0;      // from the end of the launch ahead to its start, if it was queued
+  bool queued = false;     // it started as soon as the launch ahead had ended, so it may have been ready long before
+  bool misplaced = false;  // it or the launch ahead has a wrong start, so the gap between them says nothing
+  bool measured = false;   // it lies in a step that counts
 };
 
 // The times that a replay may change, by node.
@@ -53,10 +54,17 @@ struct LaunchGraph {
   int64_t start_ns(int32_t node) const { return nodes[node].launch->start_ns; }
   int64_t end_ns(int32_t node) const { return nodes[node].launch->end_ns; }
   // Times that were rounded, or that two clocks gave, can make one launch seem to begin a little before another ends.
-  bool ends_before(int32_t earlier, int32_t node) const {
+  bool seems_to_overlap(int32_t earlier, int32_t node) const {
     constexpr int64_t kMostOverlapNs = 500'000;
     const int64_t ns = std::clamp((end_ns(earlier) - start_ns(earlier)) / 4, kTimerTicksNs, kMostOverlapNs);
-    return end_ns(earlier) <= start_ns(node) + ns;
+    return end_ns(earlier) > start_ns(node) + ns;
+  }
+  // A stream runs one kernel at a time, so there a correction of the GPU's clock explains a larger overlap too.
+  bool ends_before(int32_t earlier, int32_t node) const {
+    const SampledLaunch &one = *nodes[earlier].launch, &next = *nodes[node].launch;
+    return !seems_to_overlap(earlier, node) ||
+           (one.stream == next.stream && one.stream != kAbsent &&
+            one.end_ns - next.start_ns <= int64_t{one.clock_error_ns} + next.clock_error_ns);
   }
   // When the last of its joins ended.
   int64_t joined_ns(const LaunchNode& node) const;

@@ -15,6 +15,11 @@ constexpr int64_t kFoldAbove = 4;
 constexpr int64_t kMostKeptOps = 12'000'000;
 // More windows follow changes over time better, but each spends a step on its warm-up.
 constexpr size_t kPeriodsPerWindow = 3, kMostWindows = 16;
+// An error of the GPU's clock that stays the same moves all of a rank's starts alike, and does no harm. A start is
+// doubtful if its error is this many times the usual one, and could change a price by a hundredth.
+constexpr int64_t kDoubtfulTimesUsual = 4, kDoubtfulIsOneIn = 100;
+// The smallest cause that is named costs this share of a step, so skipped steps must not hide more.
+constexpr double kMostSkippedShare = 0.02;
 
 bool spans_one_node(const Job& job, const Comm& comm) {
   return std::ranges::all_of(comm.members, [&](const Member& member) {
@@ -22,10 +27,24 @@ bool spans_one_node(const Job& job, const Comm& comm) {
   });
 }
 
+// By period: whether the steps after it can stand for the job. They must be half of it, and as long on average.
+std::vector<bool> find_fair_starts(const StepTimes& times) {
+  const std::vector<Period>& periods = times.steps.periods;
+  std::vector<bool> fair(periods.size() + 1);
+  Moments later;
+  for (size_t at = periods.size(); at-- > 0;) {
+    fair[at] = 2 * (at + 1) <= periods.size() && later.count > 0 &&
+               std::abs(later.mean() - times.usual_ns) <= kMostSkippedShare * times.usual_ns;
+    if (times.is_usual[at]) later.add(periods[at].step_ns());
+  }
+  return fair;
+}
+
 }  // namespace
 
 StepSample::StepSample(const Job& job, const StepTimes& times, int64_t budget)
     : job_(job),
+      periods_(times.steps.periods),
       ranks_(job.ranks.size()),
       families_(job.comms.size()),
       folded_(job.comms.size()),
@@ -44,24 +63,25 @@ StepSample::StepSample(const Job& job, const StepTimes& times, int64_t budget)
   if (2 * ops_per_period > static_cast<double>(kFoldAbove * budget))
     for (size_t comm = 0; comm < job.comms.size(); ++comm)
       folded_[comm] = job.comms[comm].members.size() < job.ranks.size() && spans_one_node(job, job.comms[comm]);
-  plan_windows(times, static_cast<double>(budget) / std::max(ops_per_period, 1.0));
+  plan_windows(static_cast<double>(budget) / std::max(ops_per_period, 1.0));
+  if (is_whole_) fair_starts_ = find_fair_starts(times);
 }
 
-void StepSample::plan_windows(const StepTimes& times, double affordable_periods) {
-  const std::vector<Period>& periods = times.steps.periods;
-  const auto kept = static_cast<size_t>(std::clamp(affordable_periods, 2.0, static_cast<double>(periods.size())));
-  is_whole_ = kept == periods.size();
+void StepSample::plan_windows(double affordable_periods) {
+  const auto kept = static_cast<size_t>(std::clamp(affordable_periods, 2.0, static_cast<double>(periods_.size())));
+  is_whole_ = kept == periods_.size();
   // Windows must not touch, so a sample of most of the job is a single one.
-  const size_t count = 2 * kept > periods.size() ? 1 : std::clamp<size_t>(kept / kPeriodsPerWindow, 1, kMostWindows);
+  const size_t count = 2 * kept > periods_.size() ? 1 : std::clamp<size_t>(kept / kPeriodsPerWindow, 1, kMostWindows);
   const size_t length = kept / count;
-  steps_per_window_ = static_cast<int64_t>(length) * periods[0].steps;
+  steps_per_window_ = static_cast<int64_t>(length) * periods_[0].steps;
   for (size_t at = 0; at < count; ++at) {
-    const size_t first = std::min((2 * at + 1) * periods.size() / (2 * count) - length / 2, periods.size() - length);
-    const Period& last = periods[first + length - 1];
-    // The last calls of the step need their partners, whose clocks may be a little off.
-    const int64_t slack_ns = (last.time.end_ns - last.time.start_ns) / 4;
+    const size_t first = std::min((2 * at + 1) * periods_.size() / (2 * count) - length / 2, periods_.size() - length);
+    const Period& last = periods_[first + length - 1];
+    // The last calls of the step need their partners, which may be late or whose clocks may be a little off. A job that
+    // is kept whole has no further step that would take up room, so it can wait longer for them.
+    const int64_t slack_ns = (last.time.end_ns - last.time.start_ns) / (is_whole_ ? 1 : 4);
     Window& window = windows_.emplace_back(
-        Window{first, first + length, {periods[first].time.start_ns, last.time.end_ns + slack_ns}});
+        Window{first, first + length, {periods_[first].time.start_ns, last.time.end_ns + slack_ns}});
     if (first == 0) window.time.start_ns = 0;
     for (const Rank& rank : job_.ranks) window.tracks.push_back({rank.rank});
   }
@@ -80,6 +100,7 @@ void StepSample::on_launch(const Launch& launch) {
     return;
   }
 
+  if (is_whole_) skip_doubtful_start(launch, windows_[0]);
   // Streams that run side by side can take a rank's launches a little back in time.
   while (state.window > 0 && start_ns <= windows_[state.window - 1].time.end_ns) --state.window;
   while (state.window < windows_.size() && start_ns > windows_[state.window].time.end_ns) ++state.window;
@@ -91,6 +112,24 @@ void StepSample::on_launch(const Launch& launch) {
   if (folded_[launch.comm] && !is_p2p(launch.ops[0].op)) return;
   keep(launch, state.unseen, windows_[state.window].tracks[launch.rank]);
   state.unseen = launch.may_wait_longer;
+}
+
+// The plugin has few sightings by which to place a job's first starts, and on a busy host they can be whole steps late.
+// Such a launch would hold back every replay. So the window begins after it, if the rest can stand for the job.
+void StepSample::skip_doubtful_start(const Launch& launch, Window& window) {
+  const int64_t error_ns = launch.ops[0].clock_error_ns;
+  if (error_ns <= kDoubtfulTimesUsual * job_.ranks[launch.rank].gpu_clock_error_ns ||
+      error_ns < (window.time.end_ns - periods_[0].time.start_ns) / kDoubtfulIsOneIn)
+    return;
+  const auto start_of = [](const Period& period) { return period.time.start_ns; };
+  const size_t first = std::ranges::upper_bound(periods_, launch.seen.end_ns, {}, start_of) - periods_.begin();
+  if (first <= window.first_period || !fair_starts_[first]) return;
+
+  window.first_period = first;
+  window.time.start_ns = periods_[first].time.start_ns;
+  steps_per_window_ = static_cast<int64_t>(window.end_period - first) * periods_[0].steps;
+  for (Track& track : window.tracks)
+    std::erase_if(track.launches, [&](const SampledLaunch& kept) { return kept.start_ns < window.time.start_ns; });
 }
 
 // A pipeline must fill and drain, so its stages sometimes only send or only receive. The ring of context parallelism
@@ -110,6 +149,7 @@ void StepSample::keep(const Launch& launch, bool after_unseen, Track& track) {
                      .end_ns = launch.seen.end_ns,
                      .call_ns = launch.call_ns,
                      .wait_ns = static_cast<float>(launch.least_wait_ns),
+                     .clock_error_ns = launch.ops[0].clock_error_ns,
                      .comm = launch.comm,
                      .stream = launch.ops[0].stream,
                      .seq = static_cast<int32_t>(launch.ops[0].seq),

@@ -30,6 +30,7 @@ struct SampledLaunch {
   float bytes = 0;
   uint32_t kind = 0;        // equal for launches of one operation, on communicators of one family, in one direction
   uint32_t exact_kind = 0;  // the same, if the size and the line of code are equal too
+  int32_t clock_error_ns = 0;
   int32_t comm = -1, stream = kAbsent, seq = 0;
   uint32_t first_call = 0, calls = 0;  // in its track's `calls`
   bool receives = false;
@@ -52,6 +53,7 @@ struct Window {
 class StepSample : public MatchSink {
  public:
   // How many operations the windows should hold. If it is 0, that follows from the size of the job.
+  // The job and the times must outlive the sample.
   StepSample(const Job& job, const StepTimes& times, int64_t budget = 0);
 
   void on_launch(const Launch& launch) override;
@@ -80,16 +82,18 @@ class StepSample : public MatchSink {
     bool unseen = false;
   };
 
-  void plan_windows(const StepTimes& times, double affordable_periods);
+  void plan_windows(double affordable_periods);
+  void skip_doubtful_start(const Launch& launch, Window& window);
   void note_layout(const Launch& launch);
   void keep(const Launch& launch, bool after_unseen, Track& track);
 
   const Job& job_;
+  const std::vector<Period>& periods_;
   GapLog gaps_{job_};
   std::vector<Window> windows_;
   std::vector<RankState> ranks_;
   std::vector<int> families_;  // by communicator
-  std::vector<bool> folded_;
+  std::vector<bool> folded_, fair_starts_;
   std::vector<std::set<int>> neighbours_;
   std::vector<int64_t> collectives_;
   int64_t steps_per_window_ = 0, messages_ = 0, kept_ops_ = 0;

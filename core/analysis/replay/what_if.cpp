@@ -70,6 +70,8 @@ WhatIf ask_what_if(const Job& job, const StepSample& sample, const StepTimes& ti
     return {ReplayObstacle::kOtherLibrary};
   if (sample.overflowed()) return {ReplayObstacle::kTooLarge};
   WhatIf result{.whole = sample.is_whole(), .layout = find_layout(job, sample)};
+  if (const size_t first = sample.windows()[0].first_period; result.whole && first > 0)
+    result.from_ns = times.steps.periods[first].time.end_ns;
   const LaunchGraph graph = build_graph(sample, times, result.layout);
   const Replay replay(graph, sample, times);
   if (replay.steps() == 0 || replay.real_step_ns() <= 0 || replay.unseen_share() > kMostUnseenShare)

@@ -21,9 +21,10 @@ enum class ReplayObstacle : uint8_t {
 // All times are for one step, or for one slice of a job without steps.
 struct WhatIf {
   ReplayObstacle obstacle = ReplayObstacle::kNone;
-  double error = 0;    // of the replay with nothing removed: 0.1 is 10% too long
-  int64_t steps = 0;   // that were replayed
-  bool whole = false;  // or else those are a sample
+  double error = 0;     // of the replay with nothing removed: 0.1 is 10% too long
+  int64_t steps = 0;    // that were replayed
+  bool whole = false;   // or else those are a sample
+  int64_t from_ns = 0;  // if the first steps of a whole job were skipped, where the replayed ones begin
   ParallelLayout layout;
 
   // The time gained by removing each cause alone, and all together.

@@ -155,10 +155,11 @@ Statement describe_step(const Slowness& slowness) {
                         : fmt::format("Ideally the job would take {} less time.", percent_text(slowness.lost_share));
   std::string detail = fmt::format("The job has {}. ", layout_text(what_if.layout));
   detail += times.has_steps() ? what_a_step_is(times) : "Its calls do not repeat, so it has no steps.";
-  detail += fmt::format(
-      " The ideal is a replay of {} with even work and healthy links.",
-      what_if.whole ? "the job"
-                    : fmt::format("a sample of {}", counted(what_if.steps, times.has_steps() ? "step" : "slice")));
+  const std::string steps = counted(what_if.steps, times.has_steps() ? "step" : "slice");
+  const std::string replayed = !what_if.whole        ? "a sample of " + steps
+                               : what_if.from_ns > 0 ? "the last " + steps
+                                                     : "the job";
+  detail += fmt::format(" The ideal is a replay of {} with even work and healthy links.", replayed);
   if (slowness.losses.size() > 1) detail += " Each cause is priced alone, so the shares need not add up.";
   return {slowness.losses.empty() ? Tone::kFine : Tone::kFault, ideal, detail};
 }

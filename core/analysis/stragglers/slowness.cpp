@@ -16,7 +16,7 @@ double elapsed_ns(const StragglerVerdict& verdict) {
 
 // A sample shows a rank as it is only if the rank is late all the time.
 bool is_in_every_sample(const Slowness& slowness, const Straggler& straggler) {
-  return slowness.what_if.whole ||
+  return (slowness.what_if.whole && straggler.time.start_ns >= slowness.what_if.from_ns) ||
          (straggler.from_the_start && straggler.ongoing && 2 * straggler.delays >= slowness.times.counted);
 }
 
