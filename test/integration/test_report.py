@@ -150,10 +150,8 @@ def test_only_kernels_that_overlap_get_a_second_lane(browser, tmp_path):
     heights = []
     for second_start_ms in (30, 10, 22):  # after the first call's kernel, before it, and during it
         traces = world(2)
-        for trace in traces:
-            trace.comm(2, trace.comms[1]["comm_rank"], 2).op(
-                1, "AllReduce", 4096, 20 * MS, 5 * MS, call_ns=trace.clock(0)
-            )
+        for rank, trace in enumerate(traces):
+            trace.comm(2, rank, 2).op(1, "AllReduce", 4096, 20 * MS, 5 * MS, call_ns=trace.clock(0))
             trace.op(2, "AllReduce", 4096, second_start_ms * MS, 5 * MS).beat(40 * MS, "end")
         browser.open(write_report(save(tmp_path / str(second_start_ms), traces), tmp_path))
         heights.append(browser.evaluate("document.querySelector('#moments .surface').getBBox().height"))
@@ -162,14 +160,14 @@ def test_only_kernels_that_overlap_get_a_second_lane(browser, tmp_path):
 
 @heavy
 def test_a_bar_says_when_its_place_in_time_is_in_doubt(browser, tmp_path):
-    traces = world(2)
-    for trace, error_ns in zip(traces, (273 * MS, 30_000)):
+    traces = world(3)
+    for trace, error_ns in zip(traces, (273 * MS, 9000 * MS, 30_000)):
         trace.add("clock", time_ns=trace.clock(0), gpu_ns=0, error_ns=error_ns)
         trace.op(1, "AllReduce", 4096, 300 * MS, 5 * MS).beat(400 * MS, "end")
     browser.open(write_report(save(tmp_path / "traces", traces), tmp_path))
-    doubtful, sure = (browser.hover("#moments .surface", 0.5, down) for down in (0.25, 0.75))
-    assert (doubtful[""], doubtful["Start"]) == ("AllReduce on rank 0", "may be off by 273.0 ms")
-    assert (sure[""], sure.get("Start")) == ("AllReduce on rank 1", None)
+    tips = [browser.hover("#moments .surface", 0.5, down) for down in (1 / 6, 3 / 6, 5 / 6)]
+    assert [tip[""] for tip in tips] == [f"AllReduce on rank {rank}" for rank in range(3)]
+    assert [tip.get("Start") for tip in tips] == ["may be off by 273.0 ms", "may be off by seconds", None]
 
 
 @heavy

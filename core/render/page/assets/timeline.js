@@ -10,6 +10,8 @@ const MOST_LANES = 4;
 const FIRST_VIEW_OPS = 24;
 // From this error of its GPU's clock on, a bar's tip says that the bar may be in the wrong place.
 const DOUBTFUL_START_NS = 1e6;
+// An operation holds that error in 32 bits, so a larger one arrives as this.
+const LARGEST_CLOCK_ERROR_NS = 2 ** 31 - 1;
 let chosenMoment = 0;
 
 function momentLabel({kind, rank, delay, time}) {
@@ -60,6 +62,7 @@ function describeOperation(op, rank) {
   const comm = data.comms[op.comm];
   const states = {started: "started and never finished", enqueued: "enqueued and never started", aborted: "aborted"};
   const known = (label, value, text) => value !== undefined && [label, text(value)];
+  const startError = op.clock_error < LARGEST_CLOCK_ERROR_NS ? durationText(op.clock_error) : "seconds";
   return {
     title: `${operationTitle(op, rank)} on rank ${rank}`,
     lines: [
@@ -74,7 +77,7 @@ function describeOperation(op, rank) {
       known("Size", op.bytes, bytesText),
       known("Algorithm", op.algo, () => algorithmText(op)),
       op.kernel_ops > 1 && ["Kernel", `shared by ${counted(op.kernel_ops, "operation")}`],
-      op.clock_error >= DOUBTFUL_START_NS && ["Start", `may be off by ${durationText(op.clock_error)}`],
+      op.clock_error >= DOUBTFUL_START_NS && ["Start", `may be off by ${startError}`],
       op.stuck             ? ["Stuck for", durationText(op.to - op.from)]
           : op.lower_bound ? ["On the GPU", `at least ${durationText(op.duration)}`]
           : op.untimed     ? ["No GPU time", data.untimed_labels[op.untimed] ?? op.untimed]
